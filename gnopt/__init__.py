@@ -1,10 +1,12 @@
 """Index, solve and train with the Gauss-Newton matrix of a model, without storing it."""
 
 from gnopt import autodiff, kernels, nn
+from gnopt.device import use_device
 from gnopt.errors import (
     BudgetError,
     ConvergenceError,
     DerivativeError,
+    DeviceError,
     FormatError,
     GnoptError,
     InputError,
@@ -31,6 +33,7 @@ __all__ = [
     "BudgetError",
     "ConvergenceError",
     "DerivativeError",
+    "DeviceError",
     "FormatError",
     "GnoptError",
     "InputError",
@@ -54,5 +57,6 @@ __all__ = [
     "show_progress",
     "solve",
     "train",
+    "use_device",
     "write_jacobian",
 ]

@@ -3,14 +3,12 @@
 import difflib
 import math
 import numbers
-import os
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
-from gnopt.backend import Array, namespace, to_host
+from gnopt.backend import Array, memory_bytes, namespace, scipy_module, to_host
 from gnopt.errors import BudgetError, InputError
 
 
@@ -31,18 +29,18 @@ def finite_array(value: Any, name: str, first_row: int = 0) -> Array:
     """``value`` as a real array with no NaN or infinity. Its rows are numbered from ``first_row``."""
     array = real_array(value, name)
     xp = namespace(array)
-    if array.size and not (xp.isfinite(array.min()) and xp.isfinite(array.max())):
-        place = np.unravel_index(int(xp.argmin(xp.isfinite(array))), array.shape)
+    if array.dtype.kind == "f" and not (finite := xp.isfinite(array)).all():
+        place = np.unravel_index(int(finite.argmin()), array.shape)
         where = ", ".join(str(index + (0 if axis else first_row)) for axis, index in enumerate(place))
         raise InputError(f"{name}[{where}] is {to_host(array[place])}; every value must be finite")
     return array
 
 
 def finite_sparse(matrix: Any, name: str) -> Any:
-    """A copy of a SciPy sparse matrix, in coordinate form, if it is real with no NaN or infinity."""
-    entries = scipy.sparse.coo_array(matrix, copy=True)
+    """A copy of a sparse matrix, in coordinate form, if it is real with no NaN or infinity."""
+    entries = scipy_module("sparse", matrix).coo_array(matrix, copy=True)
     if not (finite := np.isfinite(real_array(entries.data, name))).all():
-        bad = finite.argmin()
+        bad = int(finite.argmin())
         where = ", ".join(str(axis[bad]) for axis in entries.coords)
         raise InputError(f"{name}[{where}] is {entries.data[bad]}; every value must be finite")
     return entries
@@ -91,11 +89,6 @@ def format_bytes(count: float) -> str:
     return f"{count / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB', 'PB'][power]}"
 
 
-def require_memory(needed: float, job: str) -> None:
-    """Refuse a job that could not fit even if it had the whole machine."""
-    require_bytes(needed, machine_bytes(), job, "this machine's memory")
-
-
-def machine_bytes() -> int:
-    """The size of this machine's memory."""
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+def require_memory(needed: float, job: str, xp: Any = np) -> None:
+    """Refuse a job that could not fit even if it had the whole machine, or the whole device."""
+    require_bytes(needed, memory_bytes(xp), job, "this machine's memory" if xp is np else "the GPU's memory")

@@ -35,6 +35,10 @@ class ParallelError(GnoptError, RuntimeError):
     """MPI is missing or mismatched."""
 
 
+class DeviceError(GnoptError, RuntimeError):
+    """A GPU was asked for, but CuPy or the device is missing."""
+
+
 class ConvergenceError(GnoptError, RuntimeError):
     """An iteration missed its tolerance. ``solution`` holds the best result it reached."""
 

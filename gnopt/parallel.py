@@ -1,5 +1,6 @@
 """The one wrapper around MPI. Serial use never imports mpi4py."""
 
+import ctypes
 import os
 import socket
 import sys
@@ -7,6 +8,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -42,22 +44,35 @@ class Communicator:
         """Send ``parcels[k]`` to rank k, and get one from each rank."""
         return parcels if self.size == 1 else self._comm.alltoall(parcels)
 
-    def decide(self, value: Value) -> Value:
-        """Rank 0's small Python value, so that rounding can never send ranks down different branches."""
-        return value if self.size == 1 else self._comm.bcast(value)
+    def merge(self, entries: dict[Any, Value]) -> dict[Any, Value]:
+        """The union of every rank's small dictionary."""
+        return {key: value for theirs in self.gather(entries) for key, value in theirs.items()}
+
+    def decide(self, value: Any, root: int = 0) -> Any:
+        """One rank's Python value, so that rounding can never send ranks down different branches."""
+        return value if self.size == 1 else self._comm.bcast(value, root)
 
     def sum(self, array: Array) -> Array:
         """The sum of the ranks' arrays."""
-        return self._in_pieces(array, lambda piece: self._comm.Allreduce(piece.copy(), piece))
+        return self._in_pieces(array, lambda piece: self._comm.Allreduce(_mpi().IN_PLACE, piece))
 
     def broadcast(self, array: Array, root: int = 0) -> Array:
         """The root's array. The other ranks pass one of the same shape and dtype."""
         return self._in_pieces(array, lambda piece: self._comm.Bcast(piece, root))
 
-    def map(self, function: Callable[[Any], Value], items: Sequence[Any]) -> list[Value]:
+    def join(self, rows: Array) -> Array:
+        """Every rank's rows, one below the other, on every rank."""
+        if self.size == 1:
+            return rows
+        ends = np.cumsum([0, *self.gather(len(rows))]).tolist()
+        whole = namespace(rows).zeros((ends[-1], *rows.shape[1:]), rows.dtype)
+        whole[ends[self.rank] : ends[self.rank + 1]] = rows
+        return self.sum(whole)
+
+    def map(self, function: Callable[[Any], Value], items: Sequence[Any], xp: Any = np) -> list[Value]:
         """``[function(item) for item in items]`` on every rank, with each item computed on only one."""
         with self.together():
-            mine = threaded_map(function, items[self.share(len(items))])
+            mine = threaded_map(function, items[self.share(len(items))], xp)
         return [value for theirs in self.gather(mine) for value in theirs]
 
     def require_same(self, **settings: Any) -> None:
@@ -95,11 +110,15 @@ class Communicator:
     def _in_pieces(self, array: Array, in_place: Callable[[Array], None]) -> Array:
         if self.size == 1:
             return array
-        staged = np.array(to_host(array), order="C")
+        xp = namespace(array)
+        is_direct = xp is not np and _is_cuda_aware()
+        staged = array.copy(order="C") if is_direct else np.array(to_host(array), order="C")
         flat, step = staged.reshape(-1), max(1, MESSAGE_BYTES // staged.itemsize)
         for start in range(0, flat.size, step):
+            if is_direct:  # MPI knows nothing of the kernels that are still under way.
+                xp.cuda.get_current_stream().synchronize()
             in_place(flat[start : start + step])
-        return namespace(array).asarray(staged)
+        return xp.asarray(staged)
 
 
 def communicator(comm: Any) -> Communicator:
@@ -147,14 +166,25 @@ def _launched_size() -> int:
     return next((int(os.environ[name]) for name in _LAUNCHER_SIZES if name in os.environ), 1)
 
 
+@cache
+def _is_cuda_aware() -> bool:
+    """Open MPI and MPICH both answer this query, unless they were built without CUDA."""
+    query = getattr(ctypes.CDLL(_mpi().__file__), "MPIX_Query_cuda_support", None)
+    return query is not None and query() == 1
+
+
 def _world() -> Any:
+    return _mpi().COMM_WORLD
+
+
+def _mpi() -> Any:
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise ParallelError(
             "no MPI library was found; load your cluster's MPI, or install gnopt's 'mpich' extra"
         ) from error
-    return MPI.COMM_WORLD
+    return MPI
 
 
 def _require_one_world() -> None:

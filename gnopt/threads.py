@@ -14,10 +14,11 @@ from contextvars import copy_context
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 import scipy.linalg  # noqa: F401  (loads SciPy's own BLAS, so that the controller finds it)
 from threadpoolctl import ThreadpoolController
 
-from gnopt.backend import Array
+from gnopt.backend import Array, namespace
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -68,8 +69,13 @@ def serial_blas() -> Iterator[int]:
         _BLAS_IN_USE.release()
 
 
-def threaded_map(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """``[function(item) for item in items]``, computed by the caller and the pool's threads."""
+def threaded_map(function: Callable[[Item], Result], items: Sequence[Item], xp: Any = np) -> list[Result]:
+    """``[function(item) for item in items]``, computed by the caller and the pool's threads.
+
+    Work on a device stays with the caller, whose thread alone knows the chosen device and stream.
+    """
+    if xp is not np:
+        return list(map(function, items))
     results: list[Any] = [None] * len(items)
     waiting = deque(enumerate(items))
 
@@ -102,7 +108,7 @@ def _next(waiting: deque[Item]) -> Item | None:
 
 
 def threaded_accumulate(
-    add: Callable[[list[Array], Item], None], items: Sequence[Item], zeros: Callable[[], list[Array]]
+    add: Callable[[list[Array], Item], None], items: Sequence[Item], zeros: Callable[[], list[Array]], xp: Any
 ) -> list[Array]:
     """Start from ``zeros()`` and let ``add(sums, item)`` add each item's terms in place, in a fixed order."""
 
@@ -112,8 +118,8 @@ def threaded_accumulate(
             add(sums, item)
         return sums
 
-    count = max(1, min(thread_count(), len(items)))
-    first, *others = threaded_map(total, [items[start::count] for start in range(count)])
+    count = max(1, min(thread_count(), len(items))) if xp is np else 1
+    first, *others = threaded_map(total, [items[start::count] for start in range(count)], xp)
     for other in others:
         for mine, theirs in zip(first, other, strict=True):
             mine += theirs
@@ -126,4 +132,4 @@ def threaded_sum(function: Callable[[Item], Array], items: Sequence[Item], zero:
     def add(sums: list[Array], item: Item) -> None:
         sums[0] += function(item)
 
-    return threaded_accumulate(add, items, lambda: [zero.copy(order="K")])[0]
+    return threaded_accumulate(add, items, lambda: [zero.copy(order="K")], namespace(zero))[0]

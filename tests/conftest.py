@@ -1,6 +1,11 @@
+import sys
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+
+import gnopt
+from tests.standin import MODULES
 
 settings.register_profile(
     "quick",
@@ -16,3 +21,29 @@ settings.load_profile("quick")
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, rather than skip, without a GPU")
+
+
+@pytest.fixture
+def standin(monkeypatch):
+    """The stand-in, in CuPy's place."""
+    for name, module in MODULES.items():
+        monkeypatch.setitem(sys.modules, name, module)
+    return MODULES["cupy"]
+
+
+@pytest.fixture
+def gpu(request):
+    try:
+        return gnopt.use_device("cuda")
+    except gnopt.DeviceError as error:
+        (pytest.fail if request.config.getoption("--require-gpu") else pytest.skip)(f"no GPU: {error}")
+
+
+@pytest.fixture(params=["standin", pytest.param("gpu", marks=pytest.mark.gpu)])
+def xp(request):
+    """CuPy, or its stand-in."""
+    return request.getfixturevalue(request.param)

@@ -47,15 +47,22 @@ class Workload(NamedTuple):
         return gnopt.gauss_newton(self.net, self.X, self.loss)
 
 
+def network(name, dtype=None):
+    layers, _, _, usual_dtype = SETTINGS[name]
+    weights = read_arrays(MODELS / f"{name}.safetensors")
+    return nn.Sequential(*layers).with_parameters(
+        {key: value.astype(dtype or usual_dtype) for key, value in weights.items()}
+    )
+
+
 def workload(name, samples=None, dtype=None, part="train"):
-    layers, loss, usual_samples, usual_dtype = SETTINGS[name]
+    _, loss, usual_samples, usual_dtype = SETTINGS[name]
     samples, dtype = samples or usual_samples, dtype or usual_dtype
-    weights = {key: value.astype(dtype) for key, value in read_arrays(MODELS / f"{name}.safetensors").items()}
     images = read_array(FASHION_MNIST / f"{part}-images-idx3-ubyte.gz", None, "")[:samples]
     labels = read_array(FASHION_MNIST / f"{part}-labels-idx1-ubyte.gz", None, "")[:samples]
     X = np.divide(images.reshape(len(images), -1), 255, dtype=dtype)
     y = X if name == "autoencoder" else labels.astype(np.int64)
-    return Workload(nn.Sequential(*layers).with_parameters(weights), X, y, loss)
+    return Workload(network(name, dtype), X, y, loss)
 
 
 def timed(function):

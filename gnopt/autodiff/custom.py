@@ -73,7 +73,9 @@ def linear_primitive(
         def apply(x: Array, *, source: tuple[int, ...], target: tuple[int, ...]) -> Array:
             lead = x.shape[: x.ndim - len(source)]
             images = [function(one) for one in x.reshape(math.prod(lead), *source)]
-            return namespace(x).asarray(images, x.dtype).reshape(lead + target)
+            xp = namespace(x)
+            stacked = xp.stack(list(map(xp.asarray, images))) if images else xp.zeros(0)
+            return stacked.astype(x.dtype, copy=False).reshape(lead + target)
 
         rule: Primitive = Primitive(
             registered,

@@ -14,7 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from gnopt.autodiff.graph import Graph, Operation
-from gnopt.backend import Array, namespace, read_only
+from gnopt.backend import Array, is_read_only, namespace, read_only, side_by_side
 from gnopt.errors import TracingError
 
 _STALE = "a traced value was used after its function had returned; keep none in a buffer between calls"
@@ -55,7 +55,7 @@ class Primitive:
                 if innermost is None or recording.level > innermost.level:
                     innermost = recording
         if innermost is None:
-            return self.compute(*operands, **params)
+            return self.compute(*side_by_side(operands), **params)
         return innermost.record(self, operands, params)
 
 
@@ -87,6 +87,7 @@ class Recording:
     """A graph under construction, with the value of every slot.
 
     A recording of tangents (``of_tangents``) runs on zero directions, only to learn the shapes.
+    Constant arrays follow the inputs to their device, so that no replay has to send them again.
     ``blanked`` has the plain arrays that ``+=`` has filled with NaN for now, each with its true values.
     """
 
@@ -94,7 +95,7 @@ class Recording:
 
     def __init__(self, of_tangents: bool = False) -> None:
         self.level = next(self._levels)
-        self.of_tangents = of_tangents
+        self.of_tangents, self.xp = of_tangents, np
         self.operations: list[Operation] = []
         self.values: list[Array] = []
         self.inputs: list[int] = []
@@ -104,6 +105,7 @@ class Recording:
         self._slot_by_identity: dict[int, int] = {}
 
     def new_input(self, value: Array) -> Any:
+        self.xp = namespace(concrete(value)) if self.xp is np else self.xp
         self.inputs.append(self._append(None, (), {}, value))
         return Tracer.array_type(self, self.inputs[-1])
 
@@ -121,8 +123,10 @@ class Recording:
             if recording is self:
                 return slot
             operand = Tracer.array_type(recording, slot)
-        elif not self.of_tangents and not np.isscalar(operand):
-            return self._snapshot(operand)
+        elif not np.isscalar(operand):
+            if not self.of_tangents:
+                return self._snapshot(operand)
+            operand = self._followed(operand)
         slot = self._append(None, (), {}, concrete(operand) if self.of_tangents else operand)
         self.constants[slot] = operand
         return slot
@@ -135,11 +139,15 @@ class Recording:
 
     def _snapshot(self, array: Array) -> int:
         """Keep a constant array as it is now, since the function may write to it later."""
-        slot = self._slot_by_identity.get(id(array))
+        identity, array = id(array), self._followed(array)
+        slot = self._slot_by_identity.get(identity)
         if slot is None or not _same_values(self.values[slot], array):
-            slot = self._slot_by_identity[id(array)] = self._append(None, (), {}, snapshot(array))
+            slot = self._slot_by_identity[identity] = self._append(None, (), {}, snapshot(array))
             self.constants[slot] = self.values[slot]
         return slot
+
+    def _followed(self, array: Array) -> Array:
+        return array if self.xp is np else self.xp.asarray(array)
 
     def _append(self, primitive: Any, operands: tuple[int, ...], params: dict[str, Any], value: Array) -> int:
         self.operations.append(Operation(primitive, operands, params, getattr(value, "shape", ())))
@@ -175,11 +183,8 @@ def concrete(value: Any) -> Array:
 
 def snapshot(array: Array) -> Array:
     """The array itself if nothing can write to it, and otherwise a read-only copy."""
-    owner = array
-    while isinstance(owner, np.ndarray) and not owner.flags.writeable:
-        owner = owner.base
-    return array if owner is None else read_only(namespace(array).array(array))
+    return array if is_read_only(array) else read_only(namespace(array).array(array))
 
 
 def _same_values(kept: Array, array: Array) -> bool:
-    return kept is array or (kept.dtype == array.dtype and bool(namespace(array).array_equal(kept, array)))
+    return kept is array or (kept.dtype == array.dtype and bool(np.array_equal(*side_by_side([kept, array]))))

@@ -10,7 +10,7 @@ from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.linear import LinearMap, linearize
 from gnopt.autodiff.primitives.structure import cast, dtype_of, shape_of
 from gnopt.autodiff.tracer import Tracer, concrete, snapshot, trace
-from gnopt.backend import Array, batches, namespace
+from gnopt.backend import Array, batches, namespace, panel_entries, placed
 from gnopt.checks import real_array, working_dtype
 from gnopt.errors import InputError
 from gnopt.threads import threaded_map
@@ -82,7 +82,7 @@ def dense_matrix(linear: LinearMap, x: Array, y: Array) -> Array:
     xp, forward = namespace(concrete(x)), x.size <= y.size
     start, end = (x, y) if forward else (y, x)
     widest = max(math.prod(operation.shape[1:]) for operation in linear.graph.operations)
-    step = max(1, _TANGENT_BYTES // (8 * widest + 1))
+    step = max(1, (_TANGENT_BYTES if xp is np else panel_entries(xp)) // (8 * widest + 1))
 
     def piece(part: slice) -> Array:
         count = part.stop - part.start
@@ -93,7 +93,7 @@ def dense_matrix(linear: LinearMap, x: Array, y: Array) -> Array:
 
     parts = batches(start.size, step) or [slice(0, 0)]
     is_recorded = any(isinstance(constant, Tracer) for constant in linear.graph.constants.values())
-    pieces = list(map(piece, parts)) if is_recorded else threaded_map(piece, parts)
+    pieces = list(map(piece, parts)) if is_recorded else threaded_map(piece, parts, xp)
     matrix = pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
     return matrix.T if forward else matrix
 
@@ -111,6 +111,8 @@ def _direction(value: Any, like: Array, name: str) -> Array:
     array = as_float(value, name)
     if array.shape != shape_of(like):
         raise InputError(f"{name} has shape {array.shape}, but must have shape {shape_of(like)}")
+    if not isinstance(array, Tracer):
+        array = placed(array, namespace(concrete(like)), name)
     return (array if array.dtype == like.dtype else cast(array, dtype=like.dtype.name))[None]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import gnopt
-from gnopt.backend import Array, batches
+from gnopt.backend import Array, batches, to_host
 from gnopt.checks import format_bytes
 from gnopt.cli.loading import Loaded
 from gnopt.cli.plots import Curve, line_plot
@@ -102,9 +102,10 @@ def spectrum(job: Loaded, report: Report) -> None:
                     continue
                 report.say(
                     method,
-                    f"{format_bytes(P.nbytes)}, error {P.error:.2g}" + (f", rank {rank}" if rank else ""),
+                    f"{format_bytes(P.total_nbytes)}, error {P.error:.2g}"
+                    + (f", rank {rank}" if rank else ""),
                 )
-                sizes.append(P.nbytes)
+                sizes.append(P.total_nbytes)
                 errors.append(P.error)
         curves[method] = (sizes, errors)
     report.results |= {
@@ -139,7 +140,9 @@ def accuracy(net: Network, data: tuple[Array, Array], comm: Communicator) -> flo
     """The share of all ranks' samples whose likeliest class is the target's."""
     X, y = data
     labels = y.argmax(axis=1) if y.ndim == 2 else y
-    right = sum(int((net(X[part]).argmax(axis=1) == labels[part]).sum()) for part in batches(len(X), 512))
+    right = sum(
+        int((to_host(net(X[part]).argmax(axis=1)) == labels[part]).sum()) for part in batches(len(X), 512)
+    )
     return sum(comm.gather(right)) / sum(comm.gather(len(X)))
 
 
@@ -170,7 +173,7 @@ def write_store(K: GaussNewton, folder: Path, report: Report) -> None:
 def reported_solve(K: Matrix, b: Array, report: Report, **options: Any) -> Solution:
     with report.phase("solve"):
         solution = gnopt.solve(K, b, **options)
-    size = solution.preconditioner.nbytes
+    size = solution.preconditioner.total_nbytes
     compression = f", {size / (8 * K.shape[0] ** 2):.1%} of K" if size else ""
     report.say("method", f"{solution.method} ({format_bytes(size)}{compression}): {solution.reason}")
     report.say("solution", f"{solution.iterations} iterations, true residual {solution.residual:.2e}")
@@ -187,7 +190,7 @@ def convergence_plot(solutions: list[Solution]) -> bytes:
 
 
 def _npy(array: Array) -> bytes:
-    np.save(buffer := io.BytesIO(), array)
+    np.save(buffer := io.BytesIO(), to_host(array))
     return buffer.getvalue()
 
 

@@ -25,7 +25,7 @@ def demo(report: Report) -> None:
         f"{len(table):,} handwritten digits of 8 x 8 pixels (E. Alpaydin and C. Kaynak, UCI, CC BY 4.0)",
     )
     X, y = images[comm.share(_SAMPLES)], labels[comm.share(_SAMPLES)]
-    net = nn.Sequential(nn.Dense(64, 24), nn.ReLU(), nn.Dense(24, 10))
+    net = nn.Sequential(nn.Dense(64, 24), nn.ReLU(), nn.Dense(24, 10)).beside(report.xp.empty(0))
     with report.phase("train"):
         run = gnopt.train(net, X, y, "cross_entropy", weight_decay=1e-3, max_iterations=15, comm=comm)
     commands.describe_run(run, report)

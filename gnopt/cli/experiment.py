@@ -18,7 +18,6 @@ from pydantic import (
 
 from gnopt.checks import one_of
 from gnopt.errors import InputError
-from gnopt.matrices.base import MEMORY_BUDGET
 from gnopt.solvers.methods import METHODS
 
 
@@ -50,7 +49,7 @@ class Model(Section):
     reduction: Annotated[Literal["mean", "sum"], Word] = "mean"
     dtype: Annotated[Literal["float32", "float64"], Word] = "float64"
     seed: Seed = 0
-    memory_budget: Seed = MEMORY_BUDGET
+    memory_budget: Seed | None = None
 
 
 class Data(Section):

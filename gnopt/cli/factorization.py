@@ -6,6 +6,7 @@ import numpy as np
 import safetensors.numpy
 
 import gnopt
+from gnopt.backend import placed, to_host
 from gnopt.cli.commands import describe_run
 from gnopt.cli.experiment import FactorizationExperiment
 from gnopt.cli.plots import line_plot
@@ -25,12 +26,15 @@ def factorize(experiment: FactorizationExperiment, report: Report) -> None:
         f"with mean {matrix.data.mean() if matrix.nnz else 0:.4g}",
     )
     with report.phase("train"):
-        low = gnopt.factorize(matrix, **experiment.factorization.model_dump(exclude={"ratings"}))
+        low = gnopt.factorize(
+            placed(matrix, report.xp), **experiment.factorization.model_dump(exclude={"ratings"})
+        )
     report.say("model", f"rank {low.U.shape[1]}, regularization {low.regularization:.3g}")
     describe_run(low, report)
     report.results |= {"regularization": low.regularization, "bias_regularization": low.bias_regularization}
     arrays = {
-        name: np.array(getattr(low, name)) for name in ("U", "V", "row_offsets", "column_offsets", "offset")
+        name: np.array(to_host(getattr(low, name)))
+        for name in ("U", "V", "row_offsets", "column_offsets", "offset")
     }
     document = {
         "format": "gnopt-factors",

@@ -77,8 +77,9 @@ class Loaded:
         )
 
 
-def load(experiment: Experiment, comm: Communicator) -> Loaded:
-    net = _network(experiment.model)
+def load(experiment: Experiment, comm: Communicator, xp: Any) -> Loaded:
+    """The network goes to the device. The samples follow it when K copies them."""
+    net = _network(experiment.model).beside(xp.empty(0))
     return Loaded(experiment, comm, net, *read_share(experiment.data, net, experiment.model.loss, comm))
 
 

@@ -51,15 +51,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(options: argparse.Namespace, comm: Communicator) -> None:
+    xp = gnopt.use_device(options.device, comm)
     if options.command == "demo":
-        report = Report("demo", options.output, {}, comm)
+        report = Report("demo", options.output, {}, comm, xp)
         demo(report)
     else:
         experiment = read_experiment(options.experiment, options.set)
-        report = Report(options.command, experiment.output, experiment.model_dump(mode="json"), comm)
+        report = Report(options.command, experiment.output, experiment.model_dump(mode="json"), comm, xp)
         if isinstance(experiment, Experiment):
             with report.phase("read"):
-                job = load(experiment, comm)
+                job = load(experiment, comm, xp)
             _COMMANDS[options.command](job, report)
         elif options.command == "train":
             factorize(experiment, report)
@@ -77,6 +78,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, command in {"demo": demo, **_COMMANDS}.items():
         sub = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         sub.add_argument("--progress", action=argparse.BooleanOptionalAction, help="draw progress bars")
+        sub.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: %(default)s")
         if name == "demo":
             sub.add_argument("--output", type=Path, default=Path("runs/demo"), help="default: %(default)s")
         else:

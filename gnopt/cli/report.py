@@ -9,6 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+import gnopt
 from gnopt.errors import InputError
 from gnopt.parallel import Communicator
 from gnopt.storage import write_bytes, write_document
@@ -18,16 +21,20 @@ from gnopt.threads import thread_count
 class Report:
     """Files wait for ``finish``, so that a command that fails leaves earlier results as they were."""
 
-    def __init__(self, command: str, folder: Path, settings: dict[str, Any], comm: Communicator) -> None:
-        self.folder, self.comm = folder, comm
+    def __init__(
+        self, command: str, folder: Path, settings: dict[str, Any], comm: Communicator, xp: Any
+    ) -> None:
+        self.folder, self.comm, self.xp = folder, comm, xp
         self.results: dict[str, Any] = {}
         self._seconds: dict[str, float] = {}
         self._files: dict[str, bytes] = {}
         self._record = {
             "command": command,
             "settings": settings,
-            "versions": {"python": platform.python_version()}
-            | {name: version(name) for name in ("gnopt", "numpy", "scipy", "numba")},
+            "versions": {"python": platform.python_version(), "gnopt": gnopt.__version__}
+            | {name: version(name) for name in ("numpy", "scipy", "numba")}
+            | {xp.__name__: xp.__version__},
+            "device": "cpu" if xp is np else "cuda",
             "ranks": comm.size,
             "threads": thread_count(),
         }

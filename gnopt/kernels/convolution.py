@@ -1,7 +1,7 @@
 """Two-dimensional convolution, without flipping the filter, and its two gradients.
 
 x is N × C × H × W, w is K × C × R × S, and the output and dout are N × K × P × Q. Below, h = p·stride + r −
-padding and v = q·stride + s − padding, and terms outside the image are dropped. An operand may be a SciPy
+padding and v = q·stride + s − padding, and terms outside the image are dropped. An operand may be a
 sparse matrix with a row for each image or filter; the shape of a sparse x or w must then be given.
 """
 
@@ -9,17 +9,17 @@ import math
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
-from gnopt.backend import Array
+from gnopt.backend import Array, is_sparse, namespace
 from gnopt.errors import InputError
 from gnopt.kernels import direct_convolution
+from gnopt.kernels.cuda import images as cuda
 from gnopt.kernels.sparse_convolution import DOUT, W, X, accumulate
 from gnopt.kernels.statistics import note, timed
 from gnopt.kernels.windows import (
     Window,
+    floats,
     four_axes,
-    host_floats,
     require_shape,
     result_buffer,
     traceable,
@@ -89,37 +89,32 @@ def convolution_shapes(
 
 
 def _shape(operand: Any, given: Any) -> Any:
-    return np.shape(operand) if given is None else given
+    return given if given is not None else operand.shape if is_sparse(operand) else np.shape(operand)
 
 
 def _convolve(
     target: int, given: dict[int, Any], x_shape: Any, w_shape: Any, stride: Any, padding: Any, out: Array
 ) -> Array:
     shapes, window = convolution_shapes(x_shape, w_shape, stride, padding)
-    sparse, places = None, None
+    sparse, places, xp = None, None, namespace(*given.values())
     for role, operand in given.items():
-        if not scipy.sparse.issparse(operand):
+        if not is_sparse(operand):
             require_shape(np.shape(operand), shapes[role], _NAMES[role])
             continue
         require_shape(
             operand.shape, (shapes[role][0], math.prod(shapes[role][1:])), f"the sparse {_NAMES[role]}"
         )
-        if sparse is None and operand.nnz < _SPARSE_ENOUGH * math.prod(shapes[role]):
+        if xp is np and sparse is None and operand.nnz < _SPARSE_ENOUGH * math.prod(shapes[role]):
             sparse, entries = role, operand.tocoo()
             places = np.array([entries.row, *np.unravel_index(entries.col, shapes[role][1:])], np.intp)
         given[role] = entries.data if sparse == role else operand.toarray().reshape(shapes[role])
-    operands = dict(
-        zip(given, host_floats(**{_NAMES[role]: value for role, value in given.items()}), strict=True)
-    )
+    operands = dict(zip(given, floats(**{_NAMES[role]: value for role, value in given.items()}), strict=True))
     first, second = operands.values()
-    out = result_buffer(out, shapes[target], first.dtype, first, second)
+    out = result_buffer(out, shapes[target], first, second)
     note("dense_calls" if sparse is None else "sparse_calls")
     if sparse is None and first.size and second.size and out.size:
-        kernels = (
-            direct_convolution.backward_data,
-            direct_convolution.backward_filter,
-            direct_convolution.forward,
-        )
+        dense = direct_convolution if xp is np else cuda
+        kernels = dense.backward_data, dense.backward_filter, dense.forward
         # With one output along an axis, its stride means nothing, and its phases would only take memory.
         down, across = (
             step if count > 1 else 1 for step, count in zip(window.stride, window.output, strict=True)

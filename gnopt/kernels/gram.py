@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import njit
 
-from gnopt.backend import Array, Indices, namespace
+from gnopt.backend import Array, Indices, dots, namespace
 from gnopt.kernels.simd import TILE_WIDTH, VECTOR_BYTES, add, add_totals, grid, load, outer, run, store, zeros
 from gnopt.kernels.thin import last_lanes
 
@@ -41,17 +41,18 @@ def add_inner_products(out: Array, left: Columns, right: Columns, upper_only: bo
     """``out[p, q] += ⟨left column p, right column q⟩``. ``upper_only`` allows skipping those with q < p."""
     height, width = out.shape
     (row_units, depth, samples), column_units = left.sensitivities.shape, len(right.sensitivities)
-    share = 0.55 if upper_only else 1
+    share, is_host = 0.55 if upper_only else 1, namespace(out) is np
+    calls = (4e5 if is_host else 2e9) / samples
     # Costs for one sample, in multiply-adds at the speed of a large matrix product.
     explicit = depth * (height * width + 40 * (height + width))
-    grouped = share * (height * width + row_units * (30 * width + 12 * depth * column_units + 4e5 / samples))
-    flipped = height * width + column_units * (30 * height + 12 * depth * row_units + 4e5 / samples)
+    grouped = share * (height * width + row_units * (30 * width + 12 * depth * column_units + calls))
+    flipped = height * width + column_units * (30 * height + 12 * depth * row_units + calls)
     fused = share * (1.3 * height * width + row_units * (3 * width + (1.5 * depth + 22) * column_units))
     best = min(
         explicit,
         grouped,
         flipped,
-        fused if namespace(out) is np and samples * out.itemsize >= VECTOR_BYTES else np.inf,
+        fused if is_host and samples * out.itemsize >= VECTOR_BYTES else np.inf,
     )
     if best == explicit:
         out += left.explicit().reshape(height, -1) @ right.explicit().reshape(width, -1).T
@@ -65,11 +66,11 @@ def add_inner_products(out: Array, left: Columns, right: Columns, upper_only: bo
 
 def _add_unit_by_unit(out: Array, left: Columns, right: Columns, upper_only: bool) -> None:
     """One matrix product for each unit on the left, which is best when units have many columns."""
-    xp, units = namespace(out), right.units()
+    units = right.units()
     for unit, sensitivity in enumerate(left.sensitivities):
         rows, first = slice(*left.starts[unit : unit + 2]), unit if upper_only else 0
         cols = slice(right.starts[first], None)
-        weighted = xp.einsum("cn,vcn->vn", sensitivity, right.sensitivities[first:])[units[cols] - first]
+        weighted = dots(sensitivity, right.sensitivities[first:], -2)[units[cols] - first]
         weighted *= right.inputs[cols]
         out[rows, cols] += left.inputs[rows] @ weighted.T
 

@@ -6,13 +6,14 @@ from typing import Any
 import numpy as np
 from numba import njit
 
-from gnopt.backend import Array, Indices, batches
+from gnopt.backend import Array, batches, namespace
 from gnopt.errors import InputError
 from gnopt.kernels.convolution import conv2d, conv2d_backward_data
+from gnopt.kernels.cuda import images as cuda
 from gnopt.kernels.windows import (
     Window,
+    floats,
     four_axes,
-    host_floats,
     require_shape,
     result_buffer,
     traceable,
@@ -24,9 +25,9 @@ from gnopt.threads import threaded_map
 @traceable
 def max_pool(x: Any, window: Any, stride: Any = None, padding: Any = 0, *, out: Array = None) -> Array:
     """The largest pixel in each window. Padding never wins, and NaN always does."""
-    (x,) = host_floats(x=x)
+    (x,) = floats(x=x)
     shape, geometry = pooled(x.shape, window, stride, padding)
-    return _pool(x, geometry, None, result_buffer(out, shape, x.dtype, x), None)
+    return _pool(x, geometry, None, result_buffer(out, shape, x), None)
 
 
 @traceable
@@ -34,28 +35,29 @@ def max_pool_backward(
     x: Any, dout: Any, window: Any, stride: Any = None, padding: Any = 0, *, out: Array = None
 ) -> Array:
     """dout goes to each window's first maximum in row-major order. Overlapping windows add."""
-    x, dout = host_floats(x=x, dout=dout)
+    x, dout = floats(x=x, dout=dout)
     shape, geometry = pooled(x.shape, window, stride, padding)
     require_shape(dout.shape, shape, "dout")
-    (out := result_buffer(out, x.shape, x.dtype, x, dout))[...] = 0
+    (out := result_buffer(out, x.shape, x, dout))[...] = 0
     _pool(x, geometry, None, dout, out)
     return out
 
 
-def max_pool_positions(x: Array, window: Any, stride: Any, padding: Any) -> Indices:
+def max_pool_positions(x: Array, window: Any, stride: Any, padding: Any) -> Array:
     """Where in the flattened x each window has its first maximum, as a vector."""
-    (x,) = host_floats(x=x)
+    (x,) = floats(x=x)
     shape, geometry = pooled(x.shape, window, stride, padding)
-    _pool(x, geometry, positions := np.empty(math.prod(shape), np.intp), np.empty(shape, x.dtype), None)
+    positions = namespace(x).empty(math.prod(shape), np.intp)
+    _pool(x, geometry, positions, result_buffer(None, shape, x), None)
     return positions
 
 
 @traceable
 def avg_pool(x: Any, window: Any, stride: Any = None, padding: Any = 0, *, out: Array = None) -> Array:
     """The mean of each window. Padding counts as zeros, as in PyTorch."""
-    (x,) = host_floats(x=x)
+    (x,) = floats(x=x)
     shape, geometry = pooled(x.shape, window, stride, padding)
-    out = result_buffer(out, shape, x.dtype, x)
+    out = result_buffer(out, shape, x)
     conv2d(as_planes(x), box_filter(geometry, x.dtype), geometry.stride, geometry.padding, out=as_planes(out))
     return out
 
@@ -65,9 +67,9 @@ def avg_pool_backward(
     dout: Any, x_shape: Any, window: Any, stride: Any = None, padding: Any = 0, *, out: Array = None
 ) -> Array:
     """Each entry of dout is shared equally over its window."""
-    (dout,), (shape, geometry) = host_floats(dout=dout), pooled(x_shape, window, stride, padding)
+    (dout,), (shape, geometry) = floats(dout=dout), pooled(x_shape, window, stride, padding)
     require_shape(dout.shape, shape, "dout")
-    planes = as_planes(out := result_buffer(out, tuple(x_shape), dout.dtype, dout))
+    planes = as_planes(out := result_buffer(out, tuple(x_shape), dout))
     conv2d_backward_data(
         box_filter(geometry, dout.dtype),
         as_planes(dout),
@@ -98,6 +100,9 @@ def as_planes(images: Array) -> Array:
 
 
 def _pool(x: Array, window: Window, positions: Array, small: Array, dx: Array) -> Array:
+    if namespace(x) is not np:
+        cuda.find_maxima(x, window, positions, small, dx)
+        return small
     planes = math.prod(x.shape[:2])
 
     def work(part: slice) -> None:

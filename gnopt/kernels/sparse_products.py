@@ -1,6 +1,6 @@
 """Fused operations on P = UVᵀ, which is formed only at the cells that a sparse matrix needs.
 
-X and W are m × n in any SciPy sparse format, U is m × k and V is n × k. Results follow the factors' dtype.
+X and W are m × n in any sparse format of SciPy's or CuPy's, U is m × k and V is n × k. Results follow the factors' dtype.
 A cell of weight zero is skipped, so 0/0 and 0·log 0 give 0. A zero that is stored in X is an observation.
 """
 
@@ -18,9 +18,9 @@ from gnopt.kernels.sparse_sweep import (
     RIGHT,
     SQUARES,
     VALUES,
+    at_cells,
     canonical,
     checked_factors,
-    row_of_each,
     sweep,
     with_values,
 )
@@ -46,13 +46,13 @@ def weighted_squared_loss(X: Any, U: Any, V: Any, W: Any = None, weighting: str 
         one_of(weighting, ("observed", "none", "post", "pre"), "weighting") in ("post", "pre")
     ):
         raise InputError(f"weighting={weighting!r} {'needs' if W is None else 'does not use'} W")
-    X, (pattern, weights, targets) = (X := canonical(X, "X")), _cells(X, W)
-    U, V = checked_factors(X.shape, U, V)
+    X, (pattern, weights, targets) = (X := canonical(X, "X", W, U, V)), _cells(X, W)
+    U, V = checked_factors(X, U, V)
     if weighting in ("observed", "post"):
         return sweep(SQUARES, pattern, U, V, weights, targets)
     if weighting == "none":
         return sweep(SQUARES, X, U, V, None, targets) + max(0.0, squared_norm(U, V) - sweep(SQUARES, X, U, V))
-    outside = X.data[_at_cells(pattern, X) == 0].astype(float)
+    outside = X.data[at_cells(pattern, X) == 0].astype(float)
     return float(
         np.sum((targets - sweep(VALUES, pattern, U, V, weights)) ** 2, dtype=float) + outside @ outside
     )
@@ -81,9 +81,9 @@ def weighted_unary(W: Any, U: Any, V: Any, fn: str | Callable[[Array], Array], d
     """
     function, W = (
         fn if callable(fn) else _UNARY[one_of(fn, _UNARY, "function")],
-        canonical(W, "W", drop_zeros=True),
+        canonical(W, "W", U, V, drop_zeros=True),
     )
-    products = sweep(VALUES, W, *checked_factors(W.shape, U, V))
+    products = sweep(VALUES, W, *checked_factors(W, U, V))
     require_shape(np.shape(mapped := function(products)), products.shape, "the result of fn")
     return with_values(W, (W.data / mapped if divide else W.data * mapped).astype(products.dtype, copy=False))
 
@@ -91,23 +91,23 @@ def weighted_unary(W: Any, U: Any, V: Any, fn: str | Callable[[Array], Array], d
 @traceable
 def sampled_product(W: Any, U: Any, V: Any) -> Any:
     """W∘P, as a sparse array. If a factor is traced, the result has only its ``data``, which is traced."""
-    W = canonical(W, "W", drop_zeros=True)
-    return with_values(W, sweep(VALUES, W, *checked_factors(W.shape, U, V), W.data))
+    W = canonical(W, "W", U, V, drop_zeros=True)
+    return with_values(W, sweep(VALUES, W, *checked_factors(W, U, V), W.data))
 
 
 def weighted_matmul(W: Any, U: Any, V: Any, side: str, divide: bool = False, eps: float = 0) -> Array:
     """TᵀU (``"left"``, n × k) or TV (``"right"``, m × k), for T = W∘P, or T = W/(P + eps) if ``divide``."""
     if eps and not divide:
         raise InputError("eps is used only with divide=True")
-    W, result = canonical(W, "W", drop_zeros=True), _SIDES[one_of(side, _SIDES, "side")]
-    return sweep(result, W, *checked_factors(W.shape, U, V), W.data, None, float(eps) if divide else None)
+    W, result = canonical(W, "W", U, V, drop_zeros=True), _SIDES[one_of(side, _SIDES, "side")]
+    return sweep(result, W, *checked_factors(W, U, V), W.data, None, float(eps) if divide else None)
 
 
 def residual_matmul(X: Any, U: Any, V: Any, side: str, W: Any = None) -> Array:
     """TᵀU (``"left"``) or TV (``"right"``), for T = P − X at X's stored cells, or for T = W∘(P − X)."""
-    pattern, weights, targets = _cells(canonical(X, "X"), W)
+    pattern, weights, targets = _cells(canonical(X, "X", W, U, V), W)
     return sweep(
-        _SIDES[one_of(side, _SIDES, "side")], pattern, *checked_factors(pattern.shape, U, V), weights, targets
+        _SIDES[one_of(side, _SIDES, "side")], pattern, *checked_factors(pattern, U, V), weights, targets
     )
 
 
@@ -115,14 +115,6 @@ def _cells(X: Any, W: Any) -> tuple[Any, Array, Array]:
     """The pattern that counts, with the weight and the target of each of its cells."""
     if W is None:
         return X, None, X.data
-    W = canonical(W, "W", drop_zeros=True)
+    W = canonical(W, "W", X, drop_zeros=True)
     require_shape(W.shape, X.shape, "W")
-    return W, W.data, _at_cells(X, W)
-
-
-def _at_cells(matrix: Any, pattern: Any) -> Array:
-    if np.array_equal(matrix.indptr, pattern.indptr) and np.array_equal(matrix.indices, pattern.indices):
-        return matrix.data
-    return (
-        np.asarray(matrix[row_of_each(pattern), pattern.indices]).ravel() if pattern.nnz else matrix.data[:0]
-    )
+    return W, W.data, at_cells(X, W)

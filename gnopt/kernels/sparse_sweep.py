@@ -4,12 +4,12 @@ import itertools
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 from numba import njit
 
-from gnopt.backend import Array
+from gnopt.backend import Array, is_sparse, namespace, placed, scipy_module
 from gnopt.checks import real_array
 from gnopt.errors import InputError
+from gnopt.kernels.cuda import sweep as cuda
 from gnopt.kernels.simd import (
     VECTOR_BYTES,
     add,
@@ -24,7 +24,7 @@ from gnopt.kernels.simd import (
     store,
     zeros,
 )
-from gnopt.kernels.windows import host_floats
+from gnopt.kernels.windows import floats
 from gnopt.threads import thread_count, threaded_map
 
 VALUES, SQUARES, RIGHT, LEFT = range(4)
@@ -33,22 +33,26 @@ _RUN = 64
 _AHEAD = 16
 
 
-def canonical(matrix: Any, name: str, drop_zeros: bool = False) -> Any:
-    """A CSR array with sorted columns and no repeats, which are summed. The argument is never changed."""
-    matrix = matrix if scipy.sparse.issparse(matrix) else real_array(matrix, name)
+def canonical(matrix: Any, name: str, *beside: Any, drop_zeros: bool = False) -> Any:
+    """A CSR array with sorted columns and no repeats, which are summed. The argument is never changed.
+
+    The result is on the device if the matrix or any of the values ``beside`` it is.
+    """
+    matrix = matrix if is_sparse(matrix) else real_array(matrix, name)
     if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
         raise InputError(f"{name} must be a real matrix, not {matrix.dtype} of shape {matrix.shape}")
     if getattr(matrix, "format", None) != "csr" or not matrix.has_canonical_format:
-        matrix = scipy.sparse.csr_array(matrix, copy=True)
+        fits = namespace(matrix) is np or matrix.dtype.char in "fd"
+        matrix = scipy_module("sparse", matrix).csr_array(matrix if fits else matrix.astype(float), copy=True)
         matrix.sum_duplicates()
     if drop_zeros and not matrix.data.all():
         (matrix := matrix.copy()).eliminate_zeros()
-    return matrix
+    return placed(matrix, namespace(matrix, *beside))
 
 
-def checked_factors(shape: tuple[int, ...], U: Any, V: Any) -> tuple[Array, Array]:
-    U, V = host_floats(U=U, V=V)
-    require_factor_shapes(shape, U.shape, V.shape)
+def checked_factors(pattern: Any, U: Any, V: Any) -> tuple[Array, Array]:
+    U, V = floats(namespace(pattern), U=U, V=V)
+    require_factor_shapes(pattern.shape, U.shape, V.shape)
     return U, V
 
 
@@ -60,12 +64,28 @@ def require_factor_shapes(shape: tuple[int, ...], left: tuple[int, ...], right: 
         )
 
 
-def with_values(pattern: Any, values: Array) -> Any:
-    return scipy.sparse.csr_array((values, pattern.indices.copy(), pattern.indptr.copy()), pattern.shape)
+def with_values(pattern: Any, values: Array, copy: bool = True) -> Any:
+    """A CSR array with the pattern's cells, and its index arrays unless ``copy``."""
+    places = (part.copy() if copy else part for part in (pattern.indices, pattern.indptr))
+    return scipy_module("sparse", values).csr_array((values, *places), pattern.shape)
 
 
 def row_of_each(pattern: Any) -> Array:
-    return np.repeat(np.arange(pattern.shape[0]), np.diff(pattern.indptr))
+    if (xp := namespace(pattern)) is np:
+        return np.repeat(np.arange(pattern.shape[0]), np.diff(pattern.indptr))
+    return xp.searchsorted(pattern.indptr, xp.arange(pattern.nnz, dtype=pattern.indptr.dtype), "right") - 1
+
+
+def at_cells(matrix: Any, pattern: Any) -> Array:
+    """The entries of one canonical matrix at the cells of another."""
+    xp, width = namespace(matrix), matrix.shape[1]
+    if xp.array_equal(matrix.indptr, pattern.indptr) and xp.array_equal(matrix.indices, pattern.indices):
+        return matrix.data
+    if not matrix.nnz:
+        return xp.zeros(pattern.nnz, matrix.dtype)
+    stored, wanted = (row_of_each(cells) * width + cells.indices for cells in (matrix, pattern))
+    places = xp.minimum(xp.searchsorted(stored, wanted), matrix.nnz - 1)
+    return xp.where(stored[places] == wanted, matrix.data[places], matrix.dtype.type(0))
 
 
 def sweep(
@@ -79,13 +99,36 @@ def sweep(
 ) -> Array:
     """With T = weights∘(P − targets), or weights/(P + shift), at the pattern's cells: one of four results.
 
-    ``VALUES`` is T's entries, ``SQUARES`` Σ T∘(P − targets), ``RIGHT`` TV and ``LEFT`` TᵀU. Threads take
-    equal numbers of cells, even within a row. Each sums into arrays of its own, so no two write to one place.
+    ``VALUES`` is T's entries, ``SQUARES`` Σ T∘(P − targets), ``RIGHT`` TV and ``LEFT`` TᵀU.
     """
+    xp = namespace(U)
+    weights, targets = (None if a is None else xp.ascontiguousarray(a, U.dtype) for a in (weights, targets))
+    out = (
+        None
+        if result == SQUARES
+        else xp.zeros({VALUES: pattern.nnz, RIGHT: U.shape, LEFT: V.shape}[result], U.dtype)
+    )
+    visit = _in_threads if xp is np else cuda.sweep
+    total, is_sound = visit(result, out, pattern, U, V, weights, targets, shift)
+    if not is_sound:
+        raise InputError("a column index of the sparse matrix is out of range")
+    return total if out is None else out
+
+
+def _in_threads(
+    result: int,
+    out: Array,
+    pattern: Any,
+    U: Array,
+    V: Array,
+    weights: Array,
+    targets: Array,
+    shift: float | None,
+) -> tuple[float, bool]:
+    """Threads take equal numbers of cells, even within a row, and no two of them write to one place."""
     count, rank = pattern.nnz, U.shape[1]
-    weights, targets = (None if a is None else np.ascontiguousarray(a, U.dtype) for a in (weights, targets))
-    values = np.empty(count if result == VALUES else 0, U.dtype)
-    shared = np.zeros((len(U) if result == RIGHT else 0, rank), U.dtype)
+    values = out if result == VALUES else np.empty(0, U.dtype)
+    shared = out if result == RIGHT else np.empty((0, rank), U.dtype)
     ends = (
         np.linspace(0, count, max(1, min(thread_count(), count // _ENTRIES_A_THREAD)) + 1)
         .astype(int)
@@ -98,25 +141,21 @@ def sweep(
     width = -(-max(rank, 1) // (len(tile) * lanes)) * len(tile) * lanes
     (padded := aligned_zeros((len(V), width), V.dtype))[:, :rank] = V
 
-    def work(span: tuple[int, int]) -> tuple[float, int, Array]:
+    def work(span: tuple[int, int]) -> tuple[float, bool, int, Array]:
         first = int(np.searchsorted(pattern.indptr, pattern.indptr.dtype.type(span[0]), "right")) - 1
         own = aligned_zeros((len(V) if result == LEFT else 1, width), U.dtype)
         arrays = pattern.indptr, pattern.indices, U, padded, weights, targets, shift, values, shared, own
         total, is_sound = _sweep(
             result, *span, first, *arrays, np.empty(_RUN, U.dtype), aligned_zeros((width,), U.dtype), tile
         )
-        if not is_sound:
-            raise InputError("a column index of the sparse matrix is out of range")
-        return total, first, own[:, :rank]
+        return total, is_sound, first, own[:, :rank]
 
-    totals, firsts, owns = zip(*threaded_map(work, list(itertools.pairwise(ends))), strict=True)
+    totals, sound, firsts, owns = zip(*threaded_map(work, list(itertools.pairwise(ends))), strict=True)
     if result == RIGHT and count:
         np.add.at(shared, list(firsts), np.concatenate(owns))
-    return (
-        np.ascontiguousarray(sum(owns[1:], owns[0]))
-        if result == LEFT
-        else (values, float(sum(totals)), shared)[result]
-    )
+    for own in owns if result == LEFT else []:
+        out += own
+    return float(sum(totals)), all(sound)
 
 
 @njit(nogil=True, cache=True, fastmath={"contract", "reassoc"}, error_model="numpy", _nrt=False)

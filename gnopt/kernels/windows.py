@@ -61,25 +61,24 @@ def require_shape(found: Any, expected: tuple[int, ...], name: str) -> None:
         raise InputError(f"{name} has shape {tuple(found)}, but must have shape {expected}")
 
 
-def host_floats(**arrays: Any) -> list[Array]:
-    """Contiguous arrays of one dtype: float32 if all are, and otherwise float64."""
-    if namespace(*arrays.values()) is not np:
-        raise InputError("the kernels run only on the CPU; pass NumPy arrays")
+def floats(xp: Any = np, /, **arrays: Any) -> list[Array]:
+    """Contiguous arrays, float32 if all are and otherwise float64; on the device if ``xp`` or any one is."""
+    xp = namespace(*arrays.values()) if xp is np else xp
     checked = [real_array(array, name) for name, array in arrays.items()]
     dtype = np.result_type(*(working_dtype(array.dtype) for array in checked))
-    return [np.asarray(array, dtype, order="C") for array in checked]
+    return [xp.asarray(array, dtype, order="C") for array in checked]
 
 
-def result_buffer(out: Array, shape: tuple[int, ...], dtype: Any, *operands: Array) -> Array:
-    """``out``, if it can take the result, or else a new array if it is None."""
+def result_buffer(out: Array, shape: tuple[int, ...], *operands: Array) -> Array:
+    """``out``, if it can take a result like the operands, or else a new array if it is None."""
+    xp, dtype = namespace(*operands), operands[0].dtype
     if out is None:
-        return np.empty(shape, dtype)
-    if not (
-        isinstance(out, np.ndarray) and out.dtype == dtype and out.flags.c_contiguous and out.flags.writeable
-    ):
-        raise InputError(f"out must be a writable, C-contiguous array of {dtype}")
+        return xp.empty(shape, dtype)
+    is_like = isinstance(out, xp.ndarray) and out.dtype == dtype and out.flags.c_contiguous
+    if not (is_like and getattr(out.flags, "writeable", True)):
+        raise InputError(f"out must be a writable, C-contiguous {xp.__name__} array of {dtype}")
     require_shape(out.shape, shape, "out")
-    if any(np.may_share_memory(out, operand) for operand in operands):
+    if any(xp.may_share_memory(out, operand) for operand in operands):
         raise InputError("out overlaps an input")
     return out
 

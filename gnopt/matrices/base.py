@@ -1,5 +1,7 @@
 """The interface that users and solvers see, whatever stands behind it."""
 
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,8 +10,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from gnopt.backend import Array, Indices, batches, namespace, to_host
-from gnopt.checks import finite_array, require_memory, working_dtype
+from gnopt.autodiff.interface.shapes import on_host
+from gnopt.backend import Array, Indices, batches, memory_bytes, namespace, placed, to_host
+from gnopt.checks import finite_array, require_memory, whole_number, working_dtype
+from gnopt.device import limited_by
 from gnopt.errors import InputError
 from gnopt.parallel import Communicator
 
@@ -20,10 +24,17 @@ Request: TypeAlias = tuple[Indices, Indices]
 """The rows and the columns of one block. They are the same object if the block is on the diagonal."""
 
 MEMORY_BUDGET = 1 << 29
-"""The default limit, in bytes, on what a matrix keeps in order to save work."""
+"""The default limit on the host, in bytes, on what a matrix keeps in order to save work."""
 
 TILE = 2048
 """No side of a block that is computed in one piece is longer than this."""
+
+
+def checked_budget(memory_budget: int | None, xp: Any) -> int:
+    """On a device, the default is a quarter of its memory."""
+    if memory_budget is None:
+        return MEMORY_BUDGET if xp is np else memory_bytes(xp) // 4
+    return whole_number(memory_budget, "memory_budget", 0)
 
 
 class Costs(NamedTuple):
@@ -87,6 +98,7 @@ class Matrix(ABC):
         """All indices, as groups that belong together, with coupled groups adjacent; None if unknown."""
         return None
 
+    @limited_by("memory_budget")
     def __matmul__(self, V: Any) -> Array:
         """K·V for V of shape (p,) or (p, k), in float64 unless both are float32."""
         with self.comm.together():
@@ -103,6 +115,7 @@ class Matrix(ABC):
     def _known_diagonal(self) -> Array:
         return _in_range(self._diagonal())
 
+    @limited_by("memory_budget")
     def diagonal(self) -> Array:
         """The exact diagonal, of shape (p,)."""
         return self._known_diagonal.copy()
@@ -111,30 +124,41 @@ class Matrix(ABC):
         """``K[np.ix_(rows, cols)]``. Each side is a sequence of integers, a boolean mask or a slice."""
         return self.blocks([(rows, cols)])[0]
 
-    def blocks(self, requests: Sequence[tuple[Any, Any]]) -> list[Array]:
-        """``[K.block(rows, cols) for rows, cols in requests]``, in as few passes over the data as fit."""
+    @limited_by("memory_budget")
+    def blocks(self, requests: Sequence[tuple[Any, Any]], owners: Sequence[int] | None = None) -> list[Array]:
+        """``[K.block(rows, cols) for rows, cols in requests]``, in as few passes over the data as fit.
+
+        With ``owners``, a rank for each block, only that rank keeps it, and the others get None.
+        """
         sides = [(self._positions(rows), self._positions(cols)) for rows, cols in requests]
         self.comm.require_same_arrays("indices", *(side for pair in sides for side in pair))
-        self._require_room(sum(len(rows) * len(cols) for rows, cols in sides))
-        results = [self.xp.empty((len(rows), len(cols)), self.dtype) for rows, cols in sides]
+        kept = [True] * len(sides) if owners is None else [owner == self.comm.rank for owner in owners]
+        shapes = [(len(rows), len(cols)) for rows, cols in sides]
+        self._require_room(sum(map(math.prod, shapes)) // (1 if owners is None else self.comm.size))
+        results = [
+            self.xp.empty(shape, self.dtype) if keeps else None
+            for shape, keeps in zip(shapes, kept, strict=True)
+        ]
         passes: list[list[tuple[Request, list[Array]]]] = []
         room = 0
         for (rows, cols), result in zip(sides, results, strict=True):
             for request, places in _tiling(rows, cols, result):
-                if places[0].size > room:
+                if (size := math.prod(map(len, request))) > room:
                     passes.append([])
                     room = TILE**2
                 passes[-1].append((request, places))
-                room -= places[0].size
+                room -= size
         for work in passes:
-            for tile, (_, places) in zip(self._tiles([request for request, _ in work]), work, strict=True):
+            tiles = self._tiles([request for request, _ in work])
+            _in_range(self.xp.concatenate([tile.ravel() for tile in tiles]))
+            for tile, (_, places) in zip(tiles, work, strict=True):
                 for place in places:
-                    place[...] = _in_range(tile)
+                    place[...] = tile
         return results
 
     def __getitem__(self, key: Any) -> Array:
         """Entries, with NumPy's meaning for every kind of index."""
-        every = np.arange(self.shape[0])
+        every, key = np.arange(self.shape[0]), tuple(map(on_host, key if isinstance(key, tuple) else (key,)))
         rows, cols = (np.asarray(np.broadcast_to(side, self.shape)[key]) for side in (every[:, None], every))
         self._require_room(rows.size)
         (row_set, row_at), (col_set, col_at) = _distinct(rows), _distinct(cols)
@@ -166,7 +190,7 @@ class Matrix(ABC):
         return positions(index, self.shape[0])
 
     def _require_room(self, entries: int) -> None:
-        require_memory(entries * self.dtype.itemsize, f"a block of {entries:,} entries")
+        require_memory(entries * self.dtype.itemsize, f"a block of {entries:,} entries", self.xp)
 
 
 def positions(index: Any, length: int) -> Indices:
@@ -191,7 +215,7 @@ def as_columns(value: Any, length: int, name: str, xp: Any) -> Array:
     array = finite_array(value, name)
     if array.ndim not in (1, 2) or len(array) != length:
         raise InputError(f"{name} has shape {array.shape}, but must have shape ({length},) or ({length}, k)")
-    array = xp.asarray(array, working_dtype(array.dtype))
+    array = placed(array, xp, name).astype(working_dtype(array.dtype), copy=False)
     return array[:, None] if array.ndim == 1 else array
 
 
@@ -205,14 +229,16 @@ def _tiling(rows: Indices, cols: Indices, result: Array) -> list[tuple[Request, 
     """The tiles of a block, each with the views of ``result`` that it fills. Mirror images count once."""
     symmetric = np.array_equal(rows, cols)
     tiles: list[tuple[Request, list[Array]]] = []
-    for down in batches(len(rows), TILE):
-        for across in batches(len(cols), TILE):
-            if not symmetric:
-                tiles.append(((rows[down], cols[across]), [result[down, across]]))
-            elif down == across:
-                tiles.append(((side := rows[down], side), [result[down, down]]))
-            elif down.start < across.start:
-                tiles.append(((rows[down], cols[across]), [result[down, across], result[across, down].T]))
+    for down, across in itertools.product(batches(len(rows), TILE), batches(len(cols), TILE)):
+        if not symmetric or down.start <= across.start:
+            request = (side := rows[down], side if symmetric and down == across else cols[across])
+            places = [] if result is None else [result[down, across]]
+            tiles.append(
+                (
+                    request,
+                    [*places, result[across, down].T] if places and symmetric and down != across else places,
+                )
+            )
     return tiles
 
 

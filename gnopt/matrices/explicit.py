@@ -6,13 +6,11 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy.sparse
-from scipy.sparse.linalg import aslinearoperator
 
-from gnopt.backend import Array, Indices, batches, namespace
+from gnopt.backend import Array, Indices, batches, is_sparse, namespace, placed, scipy_module
 from gnopt.checks import finite_array, finite_sparse, real_array, whole_number, working_dtype
 from gnopt.errors import InputError
-from gnopt.matrices.base import MEMORY_BUDGET, Costs, Matrix, Request
+from gnopt.matrices.base import Costs, Matrix, Request, checked_budget
 
 
 def from_entries(
@@ -20,7 +18,7 @@ def from_entries(
     n: int,
     *,
     product: Callable[[Array], Array] | None = None,
-    memory_budget: int = MEMORY_BUDGET,
+    memory_budget: int | None = None,
 ) -> Matrix:
     """The semidefinite matrix of order ``n`` whose ``K[np.ix_(rows, cols)]`` is ``block(rows, cols)``.
 
@@ -29,7 +27,7 @@ def from_entries(
     """
     if not callable(block):
         raise InputError(f"block must be a function of (rows, cols), not {type(block).__name__}")
-    return EntryMatrix(block, whole_number(n, "n"), product, whole_number(memory_budget, "memory_budget", 0))
+    return EntryMatrix(block, whole_number(n, "n"), product, memory_budget)
 
 
 def as_matrix(K: Any) -> Matrix:
@@ -38,7 +36,7 @@ def as_matrix(K: Any) -> Matrix:
         return K
     if hasattr(K, "matvec"):
         return OperatorMatrix(K)
-    return ArrayMatrix(finite_sparse(K, "K") if scipy.sparse.issparse(K) else finite_array(K, "K"))
+    return ArrayMatrix(finite_sparse(K, "K") if is_sparse(K) else finite_array(K, "K"))
 
 
 class EntryMatrix(Matrix):
@@ -49,12 +47,12 @@ class EntryMatrix(Matrix):
         block: Callable[[Indices, Indices], Array],
         order: int,
         product: Callable[[Array], Array] | None,
-        memory_budget: int,
+        memory_budget: int | None,
     ) -> None:
         self._block, self._given_product = block, product
-        self._keeps_entries = product is None and 8 * order**2 <= memory_budget
         probe = np.sort(np.random.default_rng(0).choice(order, min(order, 32), replace=False))
         first = real_array(block(probe.copy(), probe.copy()), "the block")
+        self._keeps_entries = 8 * order**2 <= checked_budget(memory_budget, namespace(first)) and not product
         costs = Costs((8 if self._keeps_entries else 200) * order**2 if product is None else 200 * order, 200)
         super().__init__(order, working_dtype(first.dtype), costs, namespace(first))
         self._tiles([(probe, probe)])
@@ -90,7 +88,7 @@ class EntryMatrix(Matrix):
         return _with_float64_arithmetic(self)
 
     def _read(self, rows: Indices, cols: Indices) -> Array:
-        values = real_array(self._block(rows.copy(), cols.copy()), "the block")
+        values = placed(real_array(self._block(rows.copy(), cols.copy()), "the block"), self.xp, "the block")
         if values.shape != (len(rows), len(cols)):
             raise InputError(
                 f"block returned shape {values.shape} for {len(rows)} rows and {len(cols)} columns"
@@ -105,14 +103,16 @@ class EntryMatrix(Matrix):
 
 
 class ArrayMatrix(Matrix):
-    """A copy of a dense array or of a SciPy sparse matrix."""
+    """A copy of a dense array or of a sparse matrix."""
 
     def __init__(self, values: Any) -> None:
         _require_square(values.shape)
         order, dtype, xp = values.shape[0], working_dtype(values.dtype), namespace(values)
-        self._sparse = scipy.sparse.issparse(values)
+        self._sparse = is_sparse(values)
         self._values = (
-            scipy.sparse.csr_array(values, dtype=dtype) if self._sparse else xp.array(values, dtype)
+            scipy_module("sparse", values).csr_array(values, dtype=dtype)
+            if self._sparse
+            else xp.array(values, dtype)
         )
         super().__init__(order, dtype, Costs(20 * values.nnz if self._sparse else 8 * order**2, 30), xp)
         _require_symmetric(self._values, np.arange(order))
@@ -140,11 +140,11 @@ class OperatorMatrix(Matrix):
     has_entries = False
 
     def __init__(self, operator: Any) -> None:
-        self._operator = aslinearoperator(operator)
+        self._operator = scipy_module("sparse.linalg", operator).aslinearoperator(operator)
         _require_square(self._operator.shape)
         order = self._operator.shape[0]
-        super().__init__(order, np.float64, Costs(200 * order, 200))
-        probes = np.random.default_rng(0).standard_normal((order, 2))
+        super().__init__(order, np.float64, Costs(200 * order, 200), namespace(operator))
+        probes = self.xp.asarray(np.random.default_rng(0).standard_normal((order, 2)))
         images = self._product(probes)
         if abs(probes[:, 0] @ images[:, 1] - probes[:, 1] @ images[:, 0]) > 1e-4 * np.linalg.norm(images):
             raise InputError("K is not symmetric: uᵀKv differs from vᵀKu")
@@ -176,12 +176,20 @@ def _require_square(shape: tuple[int, ...]) -> None:
 def _require_symmetric(values: Any, names: Indices) -> None:
     """Allow differences up to the rounding of a float32 computation, relative to √(KᵢᵢKⱼⱼ)."""
     scales = abs(values.diagonal().astype(float)) ** 0.5
-    scales = scales + 1e-4 * (max(float(values.max()), -float(values.min())) ** 0.5 or 1)
-    for part in batches(len(names), len(names) if scipy.sparse.issparse(values) else 256):
-        gaps = abs(values[part] - values[:, part].T) * (1 / scales[part, None]) * (1 / scales)
-        if gaps.max() > 1e-5:
-            row, j = divmod(int(gaps.argmax()), len(names))
-            i = part.start + row
+    entries = values.data if is_sparse(values) else values
+    scales = scales + 1e-4 * ((entries.size and max(float(entries.max()), -float(entries.min()))) ** 0.5 or 1)
+    for part in batches(len(names), len(names) if is_sparse(values) else 256):
+        if is_sparse(values):
+            gaps = (values - values.T).tocoo()
+            rows, cols = (
+                side[abs(gaps.data) > 1e-5 * scales[gaps.row] * scales[gaps.col]] for side in gaps.coords
+            )
+        else:
+            rows, cols = (
+                abs(values[part] - values[:, part].T) / scales[part, None] / scales > 1e-5
+            ).nonzero()
+        if len(rows):
+            i, j = part.start + int(rows[0]), int(cols[0])
             raise InputError(
                 f"K is not symmetric: K[{names[i]}, {names[j]}] is {values[i, j]}, "
                 f"but K[{names[j]}, {names[i]}] is {values[j, i]}"

@@ -28,7 +28,7 @@ class Hessian(Matrix):
         super().__init__(point.size, point.dtype, costs, namespace(point), comm)
         self._terms, self._point = terms, point
         with self.comm.together():
-            self._kept = threaded_map(self._linearized, range(min(kept, len(terms))))
+            self._kept = threaded_map(self._linearized, range(min(kept, len(terms))), self.xp)
 
     def _product(self, vectors: Array) -> Array:
         def term(number: int) -> Array:

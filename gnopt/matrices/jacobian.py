@@ -8,13 +8,10 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, batches
+from gnopt.backend import Array, Indices, batches, panel_entries
 from gnopt.matrices.base import Request, as_columns, positions
 from gnopt.matrices.rows import Rows
 from gnopt.threads import threaded_map, threaded_sum
-
-PANEL_ENTRIES = 1 << 22
-"""How many explicit entries of A one thread holds at a time."""
 
 
 class KroneckerFactors(NamedTuple):
@@ -65,7 +62,7 @@ class Jacobian(ABC):
     def gram_diagonal(self) -> Array:
         """The squared norm of each column."""
         every = np.arange(self.shape[1])
-        parts = batches(len(every), PANEL_ENTRIES // max(self.shape))
+        parts = batches(len(every), panel_entries(self.xp) // max(self.shape))
         return self.xp.concatenate([(self.columns(every[part]) ** 2).sum(axis=0) for part in parts])
 
     def gram_entries(self, requests: Sequence[Request]) -> Array:
@@ -150,7 +147,7 @@ class StackedJacobian(Jacobian, Generic[Panel]):
             indices[(span.start <= indices) & (indices < span.stop)] - span.start for span in self._spans
         ]
         work = [(panel, share) for panel, share in zip(self.panels, shares, strict=True) if len(share)]
-        return Rows.stack(threaded_map(lambda item: item[0].rows(item[1]), work))
+        return Rows.stack(threaded_map(lambda item: item[0].rows(item[1]), work, self.xp))
 
     def squared_images(self, vectors: Array) -> Array:
         return self._stack(lambda panel: panel.squared_images(vectors)[:, None], 1)[:, 0]
@@ -177,8 +174,10 @@ class StackedJacobian(Jacobian, Generic[Panel]):
         return twin
 
     def _total(self, term: Callable[[Any], Array], items: Sequence[Any], shape: tuple[int, ...]) -> Array:
+        if len(items) == 1 and self.xp is not np:
+            return term(items[0])
         return threaded_sum(term, items, self.xp.zeros(shape, self.dtype, order="F"))
 
     def _stack(self, piece: Callable[[Panel], Array], width: int) -> Array:
-        pieces = threaded_map(piece, self.panels if width else [])
+        pieces = threaded_map(piece, self.panels if width else [], self.xp)
         return self.xp.concatenate(pieces) if pieces else self.xp.zeros((self.shape[0], width), self.dtype)

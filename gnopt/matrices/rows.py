@@ -1,13 +1,14 @@
 """Some rows of a Jacobian, kept as the factors from which they are made."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from typing import NamedTuple
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, batches, namespace
-from gnopt.threads import threaded_map
+from gnopt.backend import Array, Indices, batches, dots, namespace
 
 
 class RowFactors(NamedTuple):
@@ -35,6 +36,8 @@ class Rows:
     @classmethod
     def stack(cls, pieces: Sequence["Rows"]) -> "Rows":
         """The rows of one or more pieces with the same grids, one below the other."""
+        if len(pieces) == 1:
+            return pieces[0]
         xp = namespace(pieces[0].factors[0].inputs)
         factors = [
             RowFactors(same[0].grid, *(xp.concatenate([part[k] for part in same]) for k in (1, 2)))
@@ -49,14 +52,33 @@ class Rows:
     def __len__(self) -> int:
         return len(self.samples)
 
+    def __getitem__(self, run: slice) -> "Rows":
+        """One or more adjacent rows, which share this one's memory."""
+        samples = self.samples[run]
+        factors = [
+            RowFactors(grid, outputs[run], inputs[samples[0] : samples[-1] + 1])
+            for grid, outputs, inputs in self.factors
+        ]
+        return Rows(factors, samples - samples[0], self.width)
+
     @property
     def nbytes(self) -> int:
         return sum(factor.outputs.nbytes + factor.inputs.nbytes for factor in self.factors)
 
+    @cached_property
+    def _places(self) -> tuple[list[Array], Array]:
+        """The grids and the samples, sent to the device once."""
+        xp = namespace(self.factors[0].inputs)
+        return [xp.asarray(factor.grid) for factor in self.factors], xp.asarray(self.samples)
+
     def scaled(self, weights: Array) -> "Rows":
         """diag(weights)·B, in the dtype of the weights."""
         factors = [
-            RowFactors(grid, outputs.astype(weights.dtype) * weights[:, None], inputs.astype(weights.dtype))
+            RowFactors(
+                grid,
+                outputs.astype(weights.dtype) * weights[:, None],
+                inputs.astype(weights.dtype, copy=False),
+            )
             for grid, outputs, inputs in self.factors
         ]
         return Rows(factors, self.samples, self.width)
@@ -65,11 +87,12 @@ class Rows:
         """B·V, of shape (r, k), for V of shape (p, k)."""
         xp, count = namespace(vectors), vectors.shape[1]
         result = xp.zeros((len(self), count), vectors.dtype)
-        for grid, outputs, inputs in self.factors:
+        grids, samples = self._places
+        for grid, (_, outputs, inputs) in zip(grids, self.factors, strict=True):
             for part in batches(count, 16):
                 weights = vectors[:, part].T[:, grid].reshape(-1, grid.shape[1])
                 images = (inputs @ weights.T).reshape(len(inputs), -1, len(grid))
-                result[:, part] += xp.einsum("rki,ri->rk", images[self.samples], outputs)
+                result[:, part] += dots(images[samples], outputs[:, None], -1)
         return result
 
     def apply_transpose(self, vectors: Array) -> Array:
@@ -77,28 +100,29 @@ class Rows:
         xp, count = namespace(vectors), vectors.shape[1]
         result = xp.zeros((count, self.width), vectors.dtype)
         firsts = np.flatnonzero(np.diff(self.samples, prepend=-1))
-        for grid, outputs, inputs in self.factors:
+        grids, samples = self._places
+        for grid, (_, outputs, inputs) in zip(grids, self.factors, strict=True):
             for part in batches(count, 16):
                 terms = (vectors[:, part, None] * outputs[:, None, :]).reshape(len(self), -1)
-                by_sample = terms if len(firsts) == len(self) else xp.add.reduceat(terms, firsts)
-                result[part, grid] = (by_sample.T @ inputs).reshape(-1, *grid.shape)
+                if len(firsts) == len(self):
+                    sums = terms.T @ inputs
+                else:  # CuPy's reduceat takes differences of running sums, which cancel.
+                    sums = (
+                        np.add.reduceat(terms, firsts).T @ inputs if xp is np else terms.T @ inputs[samples]
+                    )
+                result[part, grid] = sums.reshape(-1, *grid.shape)
         return result.T
 
-    def gram(self) -> Array:
-        """BBᵀ = Σ over grids of (outputs·outputsᵀ) ∘ (inputs·inputsᵀ), without forming B."""
-        like = self.factors[0].inputs
-        result = namespace(like).empty((len(self), len(self)), like.dtype)
+    def inner_products(self, other: "Rows") -> Array:
+        """B·Cᵀ = Σ over grids of (outputs·outputsᵀ) ∘ (inputs·inputsᵀ), without forming B or C."""
 
-        def fill(band: slice) -> None:
-            mine, theirs = self.samples[band], self.samples[: band.stop]
-            lower = result[band, : band.stop]
-            lower[...] = 0
-            for _, outputs, inputs in self.factors:
-                similar = inputs[mine[0] : mine[-1] + 1] @ inputs[: theirs[-1] + 1].T
-                term = outputs[band] @ outputs[: band.stop].T
-                term *= similar if similar.shape == term.shape else similar.take(theirs, 1)[mine - mine[0]]
-                lower += term
-            result[: band.start, band] = lower[:, : band.start].T
+        def term(mine: RowFactors, theirs: RowFactors) -> Array:
+            similar, product = mine.inputs @ theirs.inputs.T, mine.outputs @ theirs.outputs.T
+            product *= (
+                similar
+                if similar.shape == product.shape
+                else similar.take(other._places[1], 1)[self._places[1]]
+            )
+            return product
 
-        threaded_map(fill, batches(len(self), 256)[::-1])
-        return result
+        return reduce(operator.iadd, map(term, self.factors, other.factors))

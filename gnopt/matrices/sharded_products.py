@@ -7,11 +7,11 @@ import numpy as np
 import scipy.sparse
 
 from gnopt import kernels
-from gnopt.backend import Array, Indices
+from gnopt.backend import Array, Indices, namespace, placed
 from gnopt.errors import InputError
 from gnopt.kernels.sparse_products import squared_norm
 from gnopt.kernels.sparse_sweep import canonical, require_factor_shapes
-from gnopt.kernels.windows import host_floats, require_shape
+from gnopt.kernels.windows import floats, require_shape
 from gnopt.parallel import Communicator, communicator
 
 
@@ -74,10 +74,10 @@ class ShardedProducts:
 class _Factor:
     """A factor, replicated or split, of which this rank needs the rows ``needed``."""
 
-    def __init__(self, comm: Communicator, given: Any, name: str, needed: Indices) -> None:
+    def __init__(self, comm: Communicator, given: Any, name: str, needed: Indices, xp: Any) -> None:
         self._comm, self.needed, self._is_split = comm, needed, isinstance(given, RowShard)
         with comm.together():
-            (self._own,) = host_floats(**{name: given.rows if self._is_split else given})
+            (self._own,) = floats(xp, **{name: given.rows if self._is_split else given})
             if self._own.ndim != 2:
                 raise InputError(f"{name} must be a matrix, but has shape {self._own.shape}")
         comm.require_same(**{f"layouts of {name}": (self._is_split, self._own.shape[1], self._own.dtype)})
@@ -97,11 +97,13 @@ class _Factor:
         return np.concatenate(self._comm.exchange([self._own[rows] for rows in self._asked]))
 
     def reduce(self, terms: Array) -> Array:
-        result = np.zeros(self._own.shape, terms.dtype)
+        result = namespace(terms).zeros(self._own.shape, terms.dtype)
         if not self._is_split:
             result[self.needed] = terms
             return self._comm.sum(result)
-        for rows, theirs in zip(self._asked, self._comm.exchange(np.split(terms, self._cuts)), strict=True):
+        for rows, theirs in zip(
+            self._asked, self._comm.exchange(np.split(terms, self._cuts.tolist())), strict=True
+        ):
             result[rows] += theirs
         return result
 
@@ -115,16 +117,19 @@ class _Local:
 
     def __init__(self, comm: Communicator, X: Any, W: Any, U: Any, V: Any) -> None:
         self._comm = comm
+        self._xp = namespace(
+            X, W, *(given.rows if isinstance(given, RowShard) else given for given in (U, V))
+        )
         with comm.together():
             parts = [
-                canonical(X, "the sparse matrix").tocoo(),
-                *([] if W is None else [canonical(W, "W").tocoo()]),
+                _on_host(canonical(X, "the sparse matrix")).tocoo(),
+                *([] if W is None else [_on_host(canonical(W, "W")).tocoo()]),
             ]
             require_shape(parts[-1].shape, parts[0].shape, "W")
         self._shape = parts[0].shape
         comm.require_same(shapes=self._shape)
         rows, cols = (np.unique(np.concatenate([part.coords[axis] for part in parts])) for axis in (0, 1))
-        self.left, self.right = _Factor(comm, U, "U", rows), _Factor(comm, V, "V", cols)
+        self.left, self.right = _Factor(comm, U, "U", rows, self._xp), _Factor(comm, V, "V", cols, self._xp)
         require_factor_shapes(self._shape, self.left.shape, self.right.shape)
         self.factors = self.left.fetch(), self.right.fetch()
         places = [(np.searchsorted(rows, part.row), np.searchsorted(cols, part.col)) for part in parts]
@@ -140,12 +145,18 @@ class _Local:
         return sum(self._comm.gather(term))
 
     def sparse(self, kernel: Callable[..., Any], *options: Any) -> Any:
-        small = kernel(self.X, *self.factors, *options).tocoo()
-        return scipy.sparse.csr_array(
+        small = _on_host(kernel(self.X, *self.factors, *options)).tocoo()
+        whole = scipy.sparse.csr_array(
             (small.data, (self.left.needed[small.row], self.right.needed[small.col])), self._shape
         )
+        return placed(whole, self._xp)
 
     def product(self, kernel: Callable[..., Array], side: str, *options: Any) -> Array:
         with self._comm.together():
             terms = kernel(self.X, *self.factors, side, *options)
         return (self.right if side == "left" else self.left).reduce(terms)
+
+
+def _on_host(matrix: Any) -> Any:
+    """Cells are renumbered on the host."""
+    return matrix if namespace(matrix) is np else matrix.get()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gnopt.backend import Array, namespace
+from gnopt.backend import Array, namespace, side_by_side
 from gnopt.checks import finite_array, working_dtype
 from gnopt.errors import InputError
 
@@ -52,7 +52,7 @@ class Layout:
                 f"{kind} {names}" for kind, names in (("missing", missing), ("unexpected", extra)) if names
             ]
             raise InputError(f"the parameters do not fit the network: {' and '.join(problems)}")
-        arrays = [finite_array(named[name], name) for name in self.shapes]
+        arrays = side_by_side([finite_array(named[name], name) for name in self.shapes])
         for array, (name, shape) in zip(arrays, self.shapes.items(), strict=True):
             if array.shape != shape:
                 raise InputError(f"{name} has shape {array.shape}, but the network needs {shape}")

@@ -56,9 +56,16 @@ class Network(Layer):
         network.parameters = read_only(np.copy(flat))
         return network
 
+    def beside(self, X: Any) -> Self:
+        """This network, or a copy on the device if X is there and its parameters are not."""
+        xp = namespace(concrete(X))
+        is_behind = xp is not np and isinstance(self.parameters, np.ndarray)
+        return self.with_parameters(xp.asarray(self.parameters)) if is_behind else self
+
     def __call__(self, X: Any) -> Array:
         """The outputs, in the network's dtype."""
-        return self.apply(self._inputs(X), self.named_parameters())
+        x = self._inputs(X)
+        return self.apply(x, self.beside(x).named_parameters())
 
     def locate(self, index: int) -> Position:
         """The (layer, row, column) of a flat index. A dense layer's bias is column ``in_features``."""
@@ -70,8 +77,9 @@ class Network(Layer):
 
     def perturbed_gradient(self, X: Any, index: int) -> Array:
         """∂f/∂θ[index], shaped like the outputs: one column of J, through every later layer and mask."""
-        x, direction = self._inputs(X), _unit_vector(self.parameters, self.layout.checked(index))
-        return jvp(lambda p: self.apply(x, self.layout.split(p)), self.parameters, direction)[1]
+        x, start = self._inputs(X), self.beside(X).parameters
+        direction = _unit_vector(start, self.layout.checked(index))
+        return jvp(lambda p: self.apply(x, self.layout.split(p)), start, direction)[1]
 
     def derivative(self, X: Any, *features: int) -> Array:
         """The outputs' derivative by each listed input feature in turn, for X of shape (n, d).
@@ -80,7 +88,7 @@ class Network(Layer):
         """
         x = self._inputs(X)
         if not features:
-            return self.apply(x, self.named_parameters())
+            return self(x)
         if x.ndim != 2 or not -x.shape[1] <= features[-1] < x.shape[1]:
             raise InputError(f"X has shape {x.shape}, so it has no feature {features[-1]} in a matrix")
         direction = namespace(concrete(x)).zeros(x.shape, x.dtype)
@@ -90,7 +98,7 @@ class Network(Layer):
     def _inputs(self, X: Any) -> Array:
         x = operand(X) if isinstance(X, list | tuple) or getattr(X, "dtype", None) == np.object_ else X
         if not isinstance(x, Tracer):
-            return namespace(concrete(self.parameters)).asarray(finite_array(x, "X"), self.dtype)
+            return namespace(concrete(self.parameters), x).asarray(finite_array(x, "X"), self.dtype)
         return x if dtype_of(x) == self.dtype else cast(x, dtype=self.dtype.name)
 
 
@@ -150,7 +158,7 @@ class Sequential(Network):
     def activations(self, X: Any) -> list[LayerActivations]:
         """Each layer's activations for X, with their count of non-zeros and their perturbed gradients."""
         steps: list[LayerActivations] = []
-        x, parameters = self._inputs(X), self.named_parameters()
+        x, parameters = self._inputs(X), self.beside(X).named_parameters()
         for position in range(len(self.layers)):
             steps.append(self._step(position, steps[-1].values if steps else x, parameters))
         return steps

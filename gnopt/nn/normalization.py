@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 
 from gnopt.autodiff.primitives.products import scale_shift
-from gnopt.autodiff.tracer import concrete
-from gnopt.backend import Array, namespace, read_only
+from gnopt.backend import Array, read_only, to_host
 from gnopt.checks import finite_array, positive_number, whole_number
 from gnopt.errors import InputError
 from gnopt.nn.layers import Layer
@@ -62,7 +61,7 @@ class BatchNorm(Layer):
         for name, value in {"running_mean": running_mean, "running_var": running_var}.items():
             if (array := finite_array(value, name)).shape not in ((), (num_features,)):
                 raise InputError(f"{name} has shape {array.shape}, but there are {num_features} features")
-            statistics.append(np.full(num_features, array, float))
+            statistics.append(np.full(num_features, to_host(array), float))
         self.running_mean, self.running_var = map(read_only, statistics)
         self.eps = positive_number(eps, "eps", or_zero=True)
         positive_number(self.running_var.min() + self.eps, "running_var + eps")
@@ -73,9 +72,9 @@ class BatchNorm(Layer):
     def apply(self, x: Array, parameters: dict[str, Array]) -> Array:
         if x.shape[1:2] != (self.num_features,):
             raise InputError(f"{self} got samples of shape {x.shape[1:]}")
-        gain, xp = (self.running_var + self.eps) ** -0.5, namespace(concrete(x))
+        gain = (self.running_var + self.eps) ** -0.5
         standard = scale_shift(
-            x, *(xp.asarray(a, x.dtype) for a in (gain, -self.running_mean * gain)), after=x.ndim - 2
+            x, *(a.astype(x.dtype) for a in (gain, -self.running_mean * gain)), after=x.ndim - 2
         )
         return scale_shift(standard, *parameters.values(), after=x.ndim - 2)
 

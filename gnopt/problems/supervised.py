@@ -94,7 +94,10 @@ class NetworkModel(LocalModel):
         if method == "auto" and not next(ladder(K, 1, settings, 1)).is_exact:
             if self.curvature < _PLAIN_CONDITION * damping:
                 method = "cg"
-            elif K.jacobian.has_even_rows and 8 * kronecker_numbers(K) < settings.budget(K) / 4:
+            elif (
+                K.jacobian.has_even_rows
+                and 8 * kronecker_numbers(K) < settings.budget(K, replicated=True) / 4
+            ):
                 method = "kronecker"
         if self._latest is None or (self._latest.method == "cg" and method != "cg"):
             self._latest = KrylovSystem(K, method, settings, looseness=min(0.1, 10 * self.slope))

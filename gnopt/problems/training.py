@@ -9,8 +9,8 @@ import numpy as np
 
 from gnopt.backend import Array, to_host
 from gnopt.checks import positive_number, whole_number
+from gnopt.device import limited_by
 from gnopt.errors import InputError
-from gnopt.matrices.base import MEMORY_BUDGET
 from gnopt.nn.curvature.gauss_newton import GaussNewton, gauss_newton
 from gnopt.nn.network import Network
 from gnopt.optimize.levenberg_marquardt import Iteration, State, Status, minimize
@@ -36,6 +36,7 @@ class Run:
         return self.status == "converged"
 
 
+@limited_by("memory_budget or batch_size")
 def train(
     net: Network,
     X: Any,
@@ -51,7 +52,7 @@ def train(
     method: str = "auto",
     tol: float = 1e-8,
     comm: Any = None,
-    memory_budget: int = MEMORY_BUDGET,
+    memory_budget: int | None = None,
     seed: int = 0,
 ) -> Run:
     """Minimise the mean ``loss`` of ``net`` on (X, y), plus ½·weight_decay·‖θ‖², from its parameters.

@@ -1,5 +1,6 @@
 """What every approximation of K + λI offers, and how its error is measured."""
 
+import socket
 from abc import ABC, abstractmethod
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -8,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, to_host
-from gnopt.checks import format_bytes, machine_bytes, positive_number, whole_number
+from gnopt.backend import Array, memory_bytes, to_host
+from gnopt.checks import format_bytes, positive_number, whole_number
 from gnopt.errors import InputError
 from gnopt.matrices.base import Matrix, as_columns
 from gnopt.threads import serial_blas
@@ -36,13 +37,21 @@ class Settings:
             if getattr(self, name) is not None:
                 check(getattr(self, name), name)
 
-    def budget(self, K: Matrix) -> float:
-        """``max_bytes``, which by default is half of the machine's memory, shared between the ranks."""
-        return self.max_bytes or K.comm.decide(machine_bytes()) / 2 / K.comm.size
+    def budget(self, K: Matrix, replicated: bool = False) -> float:
+        """``max_bytes`` for all ranks together, or for what each holds whole if ``replicated``.
+
+        By default it is half of the memory of their machines, or of their devices.
+        """
+        if self.max_bytes:
+            return self.max_bytes
+        place = (socket.gethostname(), None if K.xp is np else K.xp.cuda.Device().pci_bus_id)
+        return (
+            sum(K.comm.merge({place: memory_bytes(K.xp)}).values()) / 2 / (K.comm.size if replicated else 1)
+        )
 
 
 class Approximation(ABC):
-    """A positive definite P that stands for K + λI, in float64. Each rank holds all of it."""
+    """A positive definite P that stands for K + λI, in float64. Ranks divide it, so its use is collective."""
 
     __array_ufunc__ = None
     is_exact = False
@@ -71,7 +80,12 @@ class Approximation(ABC):
     @property
     @abstractmethod
     def nbytes(self) -> int:
-        """The memory that P holds."""
+        """The memory that P holds on this rank."""
+
+    @cached_property
+    def total_nbytes(self) -> int:
+        """The memory that P holds on all ranks together. Its first use is collective."""
+        return sum(self.matrix.comm.gather(self.nbytes))
 
     def __matmul__(self, V: Any) -> Array:
         """P·V for V of shape (p,) or (p, k)."""
@@ -115,9 +129,11 @@ class Approximation(ABC):
         )
 
     def _applied(self, operation: Any, value: Any, name: str) -> Array:
-        vectors = as_columns(value, self.shape[0], name, self.matrix.xp).astype(np.float64, copy=False)
+        with self.matrix.comm.together():
+            vectors = as_columns(value, self.shape[0], name, self.matrix.xp).astype(np.float64, copy=False)
+        self.matrix.comm.require_same_arrays("vectors", vectors)
         # Threads gain little on a few vectors, and go on spinning against the threads of K's next product.
-        with serial_blas() if vectors.shape[1] < 8 else nullcontext():
+        with serial_blas() if vectors.shape[1] < 8 and self.matrix.xp is np else nullcontext():
             return (operation(vectors) if vectors.size else vectors.copy()).reshape(np.shape(value))
 
 

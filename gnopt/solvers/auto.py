@@ -85,7 +85,9 @@ def _inexact_rungs(
             yield rung("hierarchical", DEFAULT_NUMBERS * order * (2.5 * K.costs.entry + 6000), reason)
 
     yield rung("cg", 0, "K + λI is well conditioned")
-    if not kronecker_numbers(K) and 0 < 16 * kronecker_numbers(K, "units") <= budget:
+    if not kronecker_numbers(K) and 0 < 16 * kronecker_numbers(K, "units") <= settings.budget(
+        K, replicated=True
+    ):
         yield rung("units", 5 * K.costs.product, "each row of a factor has a small exact block")
     elif K.has_entries and K.costs.product < 4000 * order and not kronecker_numbers(K):
         yield rung("diagonal", 0, "K is sparse")
@@ -134,7 +136,7 @@ def _structured_rung(K: Matrix, damping: float, settings: Settings, iteration: f
     for method in ("units", "kronecker"):
         numbers = kronecker_numbers(K, method)
         cost = (10 * K.costs.product + numbers * (K.costs.entry / 3 + 4000)) / iteration
-        fits = numbers and 8 * (numbers + K.shape[0]) <= settings.budget(K) / 2
+        fits = numbers and 8 * (numbers + K.shape[0]) <= settings.budget(K, replicated=True) / 2
         if fits and (method == "kronecker" or cost < 2 * TYPICAL_ITERATIONS):
             return Rung(partial(METHODS[method], K, damping, settings), cost, "many rows of A matter alike")
     return None

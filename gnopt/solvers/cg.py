@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, namespace, to_host
+from gnopt.backend import Array, Indices, dots, to_host
 from gnopt.errors import InputError
 from gnopt.matrices.base import Matrix
 from gnopt.solvers.approximation import Approximation
@@ -64,4 +64,4 @@ def column_norms(vectors: Array) -> Array:
 
 def _dots(a: Array, b: Array) -> Array:
     """Without BLAS, whose idle threads would spin against those of K's product."""
-    return to_host(namespace(a).einsum("ik,ik->k", a, b))
+    return to_host(dots(a, b, -2))

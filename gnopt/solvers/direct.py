@@ -8,12 +8,21 @@ from gnopt.backend import Array
 from gnopt.checks import require_bytes
 from gnopt.matrices.base import Matrix
 from gnopt.solvers.approximation import Approximation, Settings, gaussian
+from gnopt.solvers.bands import Bands
 from gnopt.solvers.cholesky import Cholesky
 
 
 def direct(K: Matrix, damping: float, settings: Settings) -> "Direct":
     require_bytes(8 * K.shape[0] ** 2, settings.budget(K), "the direct method", "max_bytes")
-    return Direct(K, damping, Cholesky(K.block(slice(None), slice(None)), damping))
+    if K.comm.size == 1:
+        return Direct(K, damping, Cholesky(K.block(slice(None), slice(None)), damping))
+    bands = Bands(K.shape[0], K.comm)
+    S = K.xp.zeros((len(bands.mine), K.shape[0]))
+    for rows, owner, local in bands:
+        (upper,) = K.blocks([(rows, slice(rows.start, None))], [owner])
+        if upper is not None:
+            S[local, rows.start :] = upper
+    return Direct(K, damping, Cholesky(S, damping, bands=bands))
 
 
 def identity(K: Matrix, damping: float, settings: Settings) -> "Identity":

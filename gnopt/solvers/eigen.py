@@ -9,6 +9,7 @@ import numpy as np
 
 from gnopt.backend import Array, to_host
 from gnopt.checks import positive_number, require_memory, whole_number
+from gnopt.device import limited_by
 from gnopt.errors import ConvergenceError, InputError
 from gnopt.matrices.base import Matrix
 from gnopt.matrices.explicit import as_matrix
@@ -17,6 +18,7 @@ from gnopt.solvers.approximation import gaussian
 from gnopt.solvers.cg import column_norms
 
 
+@limited_by("k")
 def eigenpairs(
     K: Any, k: int, *, rtol: float = 1e-8, max_iterations: int = 5000, seed: int = 0
 ) -> tuple[Array, Array]:
@@ -33,7 +35,7 @@ def eigenpairs(
         rng = np.random.default_rng(whole_number(seed, "seed", 0))
     matrix.comm.require_same(settings=(k, rules, seed))
     capacity = max(6 * k, 48)
-    require_memory(24 * order * min(order, 2 * capacity), f"finding {k:,} eigenpairs")
+    require_memory(24 * order * min(order, 2 * capacity), f"finding {k:,} eigenpairs", matrix.xp)
     if order > max(2 * capacity, 256):
         # Clustered eigenvalues can take thousands of iterations, by when the dense route is quicker.
         patience = 300 if order <= 6000 else max_iterations

@@ -10,12 +10,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, batches
+from gnopt.backend import Array, Indices, batches, eigh
 from gnopt.checks import require_bytes
 from gnopt.errors import InputError
 from gnopt.matrices.base import Matrix
 from gnopt.matrices.jacobian import Jacobian, KroneckerFactors
 from gnopt.solvers.approximation import Approximation, Settings, checked_diagonal, gaussian
+from gnopt.threads import threaded_map
 
 
 def kronecker_numbers(K: Matrix, method: str = "kronecker") -> int:
@@ -27,21 +28,23 @@ def kronecker_numbers(K: Matrix, method: str = "kronecker") -> int:
 def kronecker(K: Matrix, damping: float, settings: Settings) -> "Kronecker":
     jacobian = _checked_jacobian(K, settings, "kronecker")
     moments = [K.comm.sum(moment) for pair in jacobian.kronecker_factors() for moment in pair]
-    vectors = K.comm.map(lambda moment: K.xp.linalg.eigh(moment)[1], moments)
-    bases = list(map(KroneckerFactors, vectors[::2], vectors[1::2]))
-    return _assembled(K, damping, "kronecker", bases, map(K.comm.sum, jacobian.kronecker_diagonals(bases)))
+    vectors = K.comm.map(lambda moment: eigh(moment)[1], moments, K.xp)
+    bases, grids = list(map(KroneckerFactors, vectors[::2], vectors[1::2])), _grids(K, "kronecker")
+    values = _values(K, grids, map(K.comm.sum, jacobian.kronecker_diagonals(bases)))
+    return Kronecker(K, damping, "kronecker", list(zip(map(K.xp.asarray, grids), bases, strict=True)), values)
 
 
 def unit_blocks(K: Matrix, damping: float, settings: Settings) -> "Kronecker":
-    bases, diagonals = [], []
-    for blocks in map(K.comm.sum, _checked_jacobian(K, settings, "units").unit_blocks()):
-        pieces = K.comm.map(
-            K.xp.linalg.eigh, [blocks[part] for part in batches(len(blocks), 1 + len(blocks) // 16)]
-        )
-        values, vectors = (K.xp.concatenate(parts) for parts in zip(*pieces, strict=True))
-        bases.append(KroneckerFactors(None, vectors))
-        diagonals.append(values)
-    return _assembled(K, damping, "units", bases, diagonals)
+    """Each rank keeps the bases of its share of each layer's units."""
+    grids, layers, diagonals = _grids(K, "units"), [], []
+    for grid, terms in zip(grids, _checked_jacobian(K, settings, "units").unit_blocks(), strict=True):
+        blocks = K.comm.sum(terms)[share := K.comm.share(len(grid))]
+        parts = batches(len(blocks), 1 + len(blocks) // 16 if K.xp is np else len(blocks)) or [slice(0)]
+        pieces = threaded_map(eigh, [blocks[part] for part in parts], K.xp)
+        values, vectors = (K.xp.concatenate(side) for side in zip(*pieces, strict=True))
+        layers.append((K.xp.asarray(grid[share]), KroneckerFactors(None, vectors)))
+        diagonals.append(K.comm.join(values))
+    return Kronecker(K, damping, "units", layers, _values(K, grids, diagonals))
 
 
 def jacobi(K: Matrix, damping: float, settings: Settings) -> "Kronecker":
@@ -57,18 +60,17 @@ def _grids(K: Matrix, method: str) -> list[Indices]:
 def _checked_jacobian(K: Matrix, settings: Settings, method: str) -> Jacobian:
     if K.jacobian is None or not (numbers := kronecker_numbers(K, method)):
         raise InputError(f"the {method} method needs a network with a dense or convolutional layer")
-    require_bytes(8 * (numbers + K.shape[0]), settings.budget(K), f"the {method} method", "max_bytes")
+    require_bytes(
+        8 * (numbers + K.shape[0]), settings.budget(K, replicated=True), f"the {method} method", "max_bytes"
+    )
     return K.jacobian
 
 
-def _assembled(
-    K: Matrix, damping: float, method: str, bases: list[KroneckerFactors], diagonals: Iterable[Array]
-) -> "Kronecker":
-    grids = _grids(K, method)
+def _values(K: Matrix, grids: list[Indices], diagonals: Iterable[Array]) -> Array:
     values = K.xp.empty(K.shape[0]) if sum(grid.size for grid in grids) == K.shape[0] else K.diagonal()
     for grid, diagonal in zip(grids, diagonals, strict=True):
         values[grid] = diagonal
-    return Kronecker(K, damping, method, list(zip(grids, bases, strict=True)), values)
+    return values
 
 
 class Kronecker(Approximation):
@@ -82,7 +84,7 @@ class Kronecker(Approximation):
         K: Matrix,
         damping: float,
         method: str,
-        layers: list[tuple[Indices, KroneckerFactors]],
+        layers: list[tuple[Array, KroneckerFactors]],
         values: Array,
     ) -> None:
         super().__init__(K, damping, method)
@@ -90,13 +92,13 @@ class Kronecker(Approximation):
         self._shift = damping or 1e-14 * float(values.max()) or 1.0
 
     def _product(self, vectors: Array) -> Array:
-        return self._rotated(self._rotated(vectors, into_basis=True) * self._eigenvalues())
+        return self._restored(self._rotated(vectors, into_basis=True) * self._eigenvalues())
 
     def _solve(self, vectors: Array) -> Array:
-        return self._rotated(self._rotated(vectors, into_basis=True) / self._eigenvalues())
+        return self._restored(self._rotated(vectors, into_basis=True) / self._eigenvalues())
 
     def _draw(self, rng: np.random.Generator, count: int) -> Array:
-        return self._rotated(gaussian(self.matrix, rng, self.shape[0], count) * self._eigenvalues() ** 0.5)
+        return self._restored(gaussian(self.matrix, rng, self.shape[0], count) * self._eigenvalues() ** 0.5)
 
     def _redamped(self, damping: float) -> "Kronecker":
         return Kronecker(self.matrix, damping, self.method, self._layers, self._values)
@@ -113,10 +115,21 @@ class Kronecker(Approximation):
     def _eigenvalues(self) -> Array:
         return self._values[:, None] + self._shift
 
+    def _restored(self, vectors: Array) -> Array:
+        """Q·V. If the ranks divide the units, V need be right only in this rank's."""
+        K, result = self.matrix, self._rotated(vectors)
+        if self.method != "units" or K.comm.size == 1:
+            return result
+        mine, units = K.xp.zeros_like(result), np.concatenate([grid.ravel() for grid in _grids(K, "units")])
+        for grid, _ in self._layers:
+            mine[grid] = result[grid]
+        result[units] = K.comm.sum(mine[units])
+        return result
+
     def _rotated(self, vectors: Array, into_basis: bool = False) -> Array:
         result = vectors.T.copy()
         for grid, (outputs, inputs) in self._layers:
-            grids = result.take(self.matrix.xp.asarray(grid), axis=1)
+            grids = result.take(grid, axis=1)
             turn = inputs if into_basis else inputs.swapaxes(-1, -2)
             if outputs is None:
                 result[:, grid] = (grids.swapaxes(0, 1) @ turn).swapaxes(0, 1)

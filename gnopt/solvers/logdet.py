@@ -7,6 +7,7 @@ from scipy.linalg import eigh_tridiagonal
 
 from gnopt.backend import Array
 from gnopt.checks import whole_number
+from gnopt.device import limited_by
 from gnopt.errors import ConvergenceError, InputError
 from gnopt.matrices.base import Matrix
 from gnopt.progress import progress_bar
@@ -27,6 +28,7 @@ class LogDeterminant(NamedTuple):
     method: str
 
 
+@limited_by("max_bytes")
 def logdet(
     K: Any,
     *,

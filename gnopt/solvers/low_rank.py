@@ -1,7 +1,7 @@
 """K ≈ FᵀF, grown in blocks: by randomly pivoted Cholesky, or by Nyström's method if K has only products.
 
 Each step sketches the remainder R = K − FᵀF as Y = RΩ, for unit vectors or Gaussian columns Ω, and takes
-Y(ΩᵀY)⁺Yᵀ out of it. The remainder stays semidefinite.
+Y(ΩᵀY)⁺Yᵀ out of it. The remainder stays semidefinite. Each rank keeps some of F's rows, its ``factor``.
 """
 
 import numpy as np
@@ -13,9 +13,10 @@ from gnopt.matrices.base import Matrix
 from gnopt.matrices.rows import Rows
 from gnopt.progress import progress_bar
 from gnopt.solvers.approximation import Settings, checked_diagonal, gaussian
+from gnopt.solvers.bands import Bands
 from gnopt.solvers.cholesky import solve_lower
 from gnopt.solvers.pivoting import pivoted_cholesky
-from gnopt.solvers.woodbury import Woodbury, affordable_rank
+from gnopt.solvers.woodbury import Factor, Woodbury, affordable_rank
 
 DEFAULT_RANK = 512
 _STEP = 128
@@ -28,18 +29,20 @@ def low_rank(K: Matrix, damping: float, settings: Settings) -> Woodbury:
     wanted = settings.rank or (order if settings.tol or settings.max_bytes else DEFAULT_RANK)
     limit = max(1, min(wanted, order, affordable_rank(budget, order)))
     sketch = _Columns(K) if K.has_entries else _Products(K)
-    factor, captured = xp.zeros((0, order)), order * damping * damping
+    own, count, captured = xp.zeros((0, order)), 0, order * damping * damping
     with progress_bar("low rank", total=limit) as bar:
-        while len(factor) < limit:
+        while count < limit:
             enough = damping if settings.tol is None else settings.tol * captured**0.5
-            new = sketch.next_rows(factor, min(_STEP, limit - len(factor)), enough, rng)
-            if not len(new):
+            new = sketch.next_rows(own, min(_STEP, limit - count), enough, rng)
+            if not len(new) and count:
                 break
-            factor = xp.concatenate([factor, new])
-            captured += float(((new @ new.T) ** 2).sum())
+            new = new if len(new) else xp.zeros((limit := 1, order))
+            mine = Bands(count + len(new), K.comm).mine[len(own) :] - count
+            own, count = xp.concatenate([own, new[mine]]), count + len(new)
+            captured += K.comm.decide(float(((new @ new.T) ** 2).sum())) if settings.tol else 0
             bar.update(len(new))
-    rows = Rows.from_dense(factor if len(factor) else xp.zeros((1, order)))
-    return Woodbury(K, damping, "low_rank", rows, 0, rows.gram())
+    B = Factor(K, Bands(count, K.comm), Rows.from_dense(own) if len(own) else None)
+    return Woodbury(damping, "low_rank", B, 0, B.gram())
 
 
 class _Columns:
@@ -55,7 +58,7 @@ class _Columns:
             return factor[:0]
         proposed = np.unique(rng.choice(len(weights), 2 * _STEP, p=weights / weights.sum()))
         core = K.comm.broadcast(
-            to_host(K.block(proposed, proposed) - factor[:, proposed].T @ factor[:, proposed])
+            to_host(K.block(proposed, proposed) - K.comm.sum(factor[:, proposed].T @ factor[:, proposed]))
         )
         correlations = core / np.sqrt(weights[proposed]) / np.sqrt(weights[proposed])[:, None]
         mean_square = np.mean(correlations**2, where=~np.eye(len(core), dtype=bool)) if len(core) > 1 else 0
@@ -65,8 +68,9 @@ class _Columns:
         order, lower = K.comm.decide(pivoted_cholesky(core, negligible))
         count = min(count, lower.shape[1])
         pivots = proposed[order[:count]]
-        rows = K.block(pivots, slice(None)) - factor[:, pivots].T @ factor
-        rows = K.comm.broadcast(solve_lower(K.xp.asarray(lower[:count, :count]), rows))
+        rows = K.block(pivots, slice(None)) - K.comm.sum(factor[:, pivots].T @ factor)
+        share = K.comm.share(K.shape[0])
+        rows = K.comm.join(solve_lower(K.xp.asarray(lower[:count, :count]), rows[:, share]).T).T
         self.remaining = self.remaining - to_host((rows**2).sum(axis=0))
         _require_semidefinite(self.remaining.min(), self.noise.max() / (100 * K.rounding), K)
         return rows
@@ -79,7 +83,7 @@ class _Products:
     def next_rows(self, factor: Array, count: int, enough: float, rng: np.random.Generator) -> Array:
         K, xp = self.K, self.K.xp
         probes = K.comm.broadcast(xp.linalg.qr(gaussian(K, rng, K.shape[0], count))[0])
-        sketch = K.comm.broadcast(K @ probes - factor.T @ (factor @ probes))
+        sketch = K.comm.broadcast(K @ probes - K.comm.sum(factor.T @ (factor @ probes)))
         values, vectors = K.comm.decide(np.linalg.eigh(to_host(probes.T @ sketch)))
         self.scale = max(self.scale, abs(values).max())
         _require_semidefinite(values.min(), self.scale, K)

@@ -15,8 +15,9 @@ from gnopt.matrices.base import Matrix
 from gnopt.matrices.jacobian import Jacobian
 from gnopt.matrices.rows import Rows
 from gnopt.solvers.approximation import Settings, gaussian
+from gnopt.solvers.bands import Bands
 from gnopt.solvers.cholesky import Cholesky
-from gnopt.solvers.woodbury import Woodbury, affordable_rank
+from gnopt.solvers.woodbury import Factor, Woodbury, affordable_rank
 
 
 def row_count(K: Matrix) -> int:
@@ -37,8 +38,8 @@ def setup_cost(K: Matrix, count: int) -> float:
 def all_rows(K: Matrix, damping: float, settings: Settings) -> Woodbury:
     count = row_count(K)
     require_bytes(8 * count * (count + row_numbers(K)), settings.budget(K), "the rows method", "max_bytes")
-    rows = _gathered(K, np.arange(count))
-    return Woodbury(K, damping, "rows", rows, 0, rows.gram())
+    B = _dealt(K, np.arange(count), np.ones(count))
+    return Woodbury(damping, "rows", B, 0, B.gram())
 
 
 def sampled_rows(K: Matrix, damping: float, settings: Settings, pilot: Woodbury | None = None) -> Woodbury:
@@ -83,10 +84,10 @@ def _sampled(K: Matrix, damping: float, scores: Array, count: int, rng: np.rando
     # Evenly spaced draws give exactly the expected number of rows, spread over the samples.
     chosen = np.flatnonzero(np.diff(np.floor(np.cumsum(chances) + rng.random()), prepend=0))
     chosen = K.comm.decide(chosen[:count])
-    rows = _gathered(K, chosen).scaled(K.xp.asarray(chances[chosen] ** -0.5))
-    gram = rows.gram()
-    floor = K.comm.decide(_floor(gram, chances[chosen], damping, rng))
-    return Woodbury(K, damping, "sampled", rows, floor, gram)
+    gram = (B := _dealt(K, chosen, chances[chosen] ** -0.5)).gram()
+    return Woodbury(
+        damping, "sampled", B, K.comm.decide(_floor(gram, B.bands, chances[chosen], damping, rng)), gram
+    )
 
 
 def _chances(scores: Array, count: int) -> Array:
@@ -99,21 +100,27 @@ def _chances(scores: Array, count: int) -> Array:
     return np.minimum(1, scores * factors[factors * top <= 1][-1])
 
 
-def _floor(gram: Array, chances: Array, damping: float, rng: np.random.Generator) -> float:
+def _floor(gram: Array, bands: Bands, chances: Array, damping: float, rng: np.random.Generator) -> float:
     """The μ at which the effective dimension is half the sample: what half of it leaves of a further row."""
     unsure = rng.permutation(np.flatnonzero(chances < 1))
     if len(unsure) < 2:
         return 0.0
     half = np.concatenate([np.flatnonzero(chances == 1), unsure[: len(unsure) // 2]])
-    pivots = Cholesky(gram[np.ix_(half, half)], damping).pivots()[-max(1, len(unsure) // 16) :]
+    S, bands = bands.principal(gram, half)
+    pivots = Cholesky(S, damping, bands=bands).pivots()[-max(1, len(unsure) // 16) :]
     return max(0.0, float(pivots.mean()) - damping)
 
 
-def _gathered(K: Matrix, indices: Indices) -> Rows:
-    """Rows by their number over all ranks, on every rank."""
-    jacobian = _jacobian(K)
-    mine = indices - sum(K.comm.gather(jacobian.shape[0])[: K.comm.rank])
-    mine = mine[(mine >= 0) & (mine < jacobian.shape[0])]
-    with K.comm.together():
-        rows = jacobian.rows(mine) if len(mine) else None
-    return Rows.stack([piece for piece in K.comm.gather(rows) if piece is not None])
+def _dealt(K: Matrix, indices: Indices, weights: Array) -> Factor:
+    """These rows, numbered over all ranks, times their weights. Each is made where its sample is, and sent on."""
+    jacobian, comm, bands = _jacobian(K), K.comm, Bands(len(indices), K.comm)
+    local = indices - sum(comm.gather(jacobian.shape[0])[: comm.rank])
+    here = np.flatnonzero((local >= 0) & (local < jacobian.shape[0]))
+    with comm.together():
+        shares = (here[bands.owners(here) == rank] for rank in range(comm.size))
+        parcels = [
+            jacobian.rows(local[share]).scaled(K.xp.asarray(weights[share])) if len(share) else None
+            for share in shares
+        ]
+    pieces = [piece for piece in comm.exchange(parcels) if piece]
+    return Factor(K, bands, Rows.stack(pieces) if pieces else None)

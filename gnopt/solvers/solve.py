@@ -12,6 +12,7 @@ import numpy as np
 
 from gnopt.backend import Array
 from gnopt.checks import positive_number, whole_number
+from gnopt.device import limited_by
 from gnopt.errors import ConvergenceError, InputError
 from gnopt.matrices.base import Matrix, as_columns
 from gnopt.progress import progress_bar
@@ -40,6 +41,7 @@ class Solution:
     preconditioner: Approximation = field(repr=False)
 
 
+@limited_by("max_bytes")
 def solve(
     K: Any,
     b: Any,
@@ -92,6 +94,7 @@ def solve(
     return solution
 
 
+@limited_by("max_bytes")
 def approximate(
     K: Any,
     *,
@@ -213,7 +216,7 @@ def _disappoints(progress: list[float], rtol: float, following: Rung, P: Approxi
     """
     count, is_probe = len(progress) - 1, P.method == "cg"
     product = P.matrix.costs.product + 1e6
-    change = following.cost * product / (product + P.nbytes) + (
+    change = following.cost * product / (product + P.total_nbytes) + (
         0 if following.is_exact else TYPICAL_ITERATIONS
     )
     if count < (max(4, change / 40) if is_probe else min(change / 2, 80 + change / 10)):

@@ -56,7 +56,10 @@ def assert_matches(K, dense, rng, tolerance=1e-10):
     assert_close(K.jacobian.apply_transpose(A @ V), dense @ V, tolerance)
     chosen = np.unique(rng.integers(len(A), size=30))
     np.testing.assert_allclose(
-        K.jacobian.rows(chosen).gram(), A[chosen] @ A[chosen].T, rtol=0, atol=100 * scale
+        (rows := K.jacobian.rows(chosen)).inner_products(rows),
+        A[chosen] @ A[chosen].T,
+        rtol=0,
+        atol=100 * scale,
     )
 
 
@@ -88,8 +91,7 @@ def test_any_small_network(widths, samples, loss, activation, bias, budget, dtyp
 
 @pytest.mark.parametrize("name", ["relu", "many outputs", "tied"])
 def test_sensitivities_that_do_not_fit_are_made_piece_by_piece(name, rng, monkeypatch):
-    monkeypatch.setattr("gnopt.nn.curvature.chunk.PANEL_ENTRIES", 2000)
-    monkeypatch.setattr("gnopt.nn.curvature.factors.PANEL_ENTRIES", 2000)
+    monkeypatch.setattr("gnopt.backend.PANEL_ENTRIES", 2000)
     net, X = NETWORKS[name], rng.standard_normal((150, 5))
     assert_matches(
         gnopt.gauss_newton(net, X, "cross_entropy"), dense_gauss_newton(net, X, "cross_entropy"), rng

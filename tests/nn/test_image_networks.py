@@ -114,7 +114,7 @@ def test_matches_pytorch(name, rng):
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-7), (np.float32, 1e-4)])
 @pytest.mark.parametrize("name", NETWORKS)
 def test_matches_finite_differences(name, dtype, tolerance, rng, monkeypatch):
-    monkeypatch.setattr("gnopt.nn.curvature.chunk.PANEL_ENTRIES", 10_000)
+    monkeypatch.setattr("gnopt.backend.PANEL_ENTRIES", 10_000)
     J = finite_differences(*network(name))
     assert_matches(gnopt.gauss_newton(*network(name, dtype), reduction="sum"), J.T @ J, rng, tolerance)
 

@@ -2,11 +2,13 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import numpy as np
+import scipy.special
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gnopt.autodiff.interface import indexing
@@ -15,7 +17,7 @@ from gnopt.autodiff.interface.shapes import FUNCTIONS, VIEWS, broadcast_to, oper
 from gnopt.autodiff.primitives.guard import decided
 from gnopt.autodiff.primitives.structure import cast, dtype_of
 from gnopt.autodiff.tracer import PRIMITIVES, Recording, Tracer, concrete
-from gnopt.backend import Array, namespace
+from gnopt.backend import Array, namespace, to_host
 from gnopt.errors import TracingError
 
 _REDUCTIONS: dict[str, Any] = {"add": np.sum, "multiply": np.prod, "maximum": np.max, "minimum": np.min}
@@ -102,9 +104,17 @@ class TracedArray(Tracer, NDArrayOperatorsMixin):
         if rule is None or kwargs or method not in ("__call__", "outer"):
             detail = f"{'' if method == '__call__' else '.' + method}{''.join(f' with {k}=' for k in kwargs)}"
             raise TracingError(f"{name}{detail} has no derivative rule; autodiff.primitive can add one")
-        if out and isinstance(out[0], np.ndarray) and out[0].dtype != object and out[0] is not inputs[0]:
+        if out and not isinstance(out[0], Tracer) and out[0].dtype != object and out[0] is not inputs[0]:
             raise TracingError(f"{name} cannot write a traced value to a plain array with out=")
         return rule(*operands) if out is None else _store(rule(*operands), out[0])
+
+    def __cupy_override_elementwise_kernel__(self, kernel: Any, *args: Any, out: Any = None) -> Array:
+        """CuPy's ufuncs stand for those of NumPy and SciPy."""
+        name = re.sub("^cupyx?_(scipy_)?(special_)?", "", kernel.name)
+        if not isinstance(ufunc := vars(np).get(name) or vars(scipy.special).get(name), np.ufunc):
+            raise TracingError(f"{kernel.name} has no derivative rule; autodiff.primitive can add one")
+        targets = args[ufunc.nin :] if out is None else (out,)
+        return self.__array_ufunc__(ufunc, "__call__", *args[: ufunc.nin], out=targets or None)
 
     def __array_function__(self, function: Any, _: Any, args: Any, kwargs: Any) -> Any:
         name = f"{function.__module__}.{function.__name__}"
@@ -187,7 +197,7 @@ class TracedArray(Tracer, NDArrayOperatorsMixin):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         if self.dtype.kind != "f":
-            return np.asarray(decided(self), dtype)
+            return np.asarray(to_host(decided(self)), dtype)
         if dtype is not None and np.dtype(dtype).kind != "O":
             self.__float__()
         flat = ravel(self)

@@ -6,16 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.autodiff.interface.shapes import concatenate, hollow, positions, ravel, reshape
+from gnopt.autodiff.interface.shapes import concatenate, hollow, on_host, positions, ravel, reshape
 from gnopt.autodiff.primitives import structure
-from gnopt.autodiff.primitives.guard import decided
-from gnopt.backend import Array, namespace, to_host
+from gnopt.backend import Array
 
 
 def plain_index(index: Any) -> tuple[Any, ...]:
     """The index as a tuple with nothing traced and nothing on a device."""
-    parts = map(decided, index if isinstance(index, tuple) else (index,))
-    return tuple(part if namespace(part) is np else to_host(part) for part in parts)
+    return tuple(map(on_host, index if isinstance(index, tuple) else (index,)))
 
 
 def read(array: Array, index: tuple[Any, ...]) -> Array:

@@ -13,7 +13,7 @@ from gnopt.autodiff.primitives import structure
 from gnopt.autodiff.primitives.guard import decided
 from gnopt.autodiff.primitives.structure import Shape, assemble, shape_of
 from gnopt.autodiff.tracer import Tracer, concrete
-from gnopt.backend import Array, namespace
+from gnopt.backend import Array, namespace, side_by_side, to_host
 from gnopt.errors import TracingError
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -39,7 +39,8 @@ def operand(value: Any) -> Array:
         return reshape(concatenate([_joined(list(run)) for _, run in runs]), value.shape)
     if isinstance(value, list | tuple | range):
         items = [operand(item) for item in value]
-        return stack(items) if any(isinstance(item, Tracer) for item in items) else np.asarray(items)
+        is_plain = namespace(*items) is np and not any(isinstance(item, Tracer) for item in items)
+        return np.asarray(items) if is_plain else stack(items)
     if np.ma.isMaskedArray(value) or isinstance(value, np.matrix):
         raise TracingError(f"a {type(value).__name__} has no derivative rules; pass a plain array")
     if isinstance(value, Tracer | int | float) or namespace(value) is not np:
@@ -52,6 +53,12 @@ def _joined(items: list[Any]) -> Array:
     if (whole := getattr(items[0], "element_of", None)) is None:
         return stack(items)
     return structure.take(ravel(whole), np.array([item.position for item in items]))
+
+
+def on_host(indices: Any) -> Any:
+    """Indices or a setting, neither traced nor on a device."""
+    plain = decided(indices)
+    return plain if namespace(plain) is np else to_host(plain)[()]
 
 
 def hollow(value: Array) -> Array:
@@ -131,7 +138,7 @@ def _pad(array: Array, pad_width: Any, mode: str = "constant", constant_values: 
         (before, before + length, 1) for (before, _), length in zip(widths, array.shape, strict=True)
     )
     padded = assemble(array, ranges=(inside,), shape=border.shape)
-    return padded + namespace(concrete(array)).asarray(border) if np.any(constant_values) else padded
+    return padded + border if np.any(constant_values) else padded
 
 
 @implements(np.array_split)
@@ -163,8 +170,8 @@ def _transposed_as(function: Any, a: Array, *args: Any, **kwargs: Any) -> Array:
 
 def _rearranged(function: Any, a: Array, *args: Any, **kwargs: Any) -> Array:
     """Any function that only copies entries or fills in zeros: see where it sends each position."""
-    a, settings = operand(a), {name: decided(value) for name, value in kwargs.items()}
-    sources = function(positions(a.shape) + 1, *map(decided, args), **settings)
+    a, settings = operand(a), {name: on_host(value) for name, value in kwargs.items()}
+    sources = function(positions(a.shape) + 1, *map(on_host, args), **settings)
     padded = assemble(ravel(a), ranges=(((1, a.size + 1, 1),),), shape=(a.size + 1,))
     return reshape(structure.take(padded, sources.ravel()), sources.shape)
 
@@ -175,6 +182,12 @@ def _filled_like(function: Any, a: Tracer, *args: Any, **kwargs: Any) -> Array:
     return (
         Tracer.array_type(recording, recording.slot_of(constant)) if constant.dtype.kind == "f" else constant
     )
+
+
+def _decision(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """Indices or truth values, found where the values lie."""
+    found = function(*side_by_side(list(map(decided, args))), **kwargs)
+    return tuple(map(on_host, found)) if isinstance(found, tuple) else on_host(found)
 
 
 def _family(stand_in: Any, names: str) -> dict[Any, Any]:
@@ -188,7 +201,7 @@ FUNCTIONS |= _family(_rearranged, "roll tile repeat take take_along_axis delete 
 FUNCTIONS |= _family(_filled_like, "zeros_like ones_like")
 FUNCTIONS |= _family(lambda function, a, *args: function(hollow(a), *args), "shape ndim size")
 FUNCTIONS |= _family(
-    lambda function, *args, **kwargs: function(*map(decided, args), **kwargs),
+    _decision,
     "argmax argmin argsort nonzero flatnonzero count_nonzero searchsorted any all isclose allclose",
 )
 FUNCTIONS |= {

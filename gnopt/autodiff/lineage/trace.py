@@ -15,7 +15,7 @@ from gnopt.autodiff.lineage.leaves import Description, Input, describe, rebased,
 from gnopt.autodiff.linear import linearize
 from gnopt.autodiff.primitives.structure import dtype_of, shape_of
 from gnopt.autodiff.tracer import PRIMITIVES, trace
-from gnopt.backend import Array, namespace
+from gnopt.backend import Array, namespace, side_by_side
 from gnopt.checks import real_array
 from gnopt.errors import FormatError, InputError
 from gnopt.storage import PathLike, parse_document, write_bytes
@@ -161,7 +161,7 @@ class Trace:
             if slot not in values and (everything or slot in live):
                 value = value_of(leaf)
                 values[slot] = np.asarray(value) if "name" in leaf else value
-        return [values.get(slot) for slot in range(len(self.leaves))]
+        return list(side_by_side([values.get(slot) for slot in range(len(self.leaves))]))
 
 
 def record(function: Callable[..., Any], /, **leaves: Any) -> Trace:

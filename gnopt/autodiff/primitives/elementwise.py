@@ -9,7 +9,7 @@ import numpy as np
 
 from gnopt.autodiff.primitives.structure import cast, dtype_of, shape_of, stretch
 from gnopt.autodiff.tracer import Primitive, concrete
-from gnopt.backend import Array, namespace, scipy_module
+from gnopt.backend import Array, keeps_layout, namespace, scipy_module
 from gnopt.checks import working_dtype
 
 
@@ -27,12 +27,17 @@ def elementwise(name: str, compute: Callable[..., Array], *partials: Callable[..
     return Primitive(name, compute, linearize, elementwise=True)
 
 
+def _pointwise(name: str, compute: Callable[..., Array], *partials: Callable[..., Array]) -> Primitive:
+    """The same for a ``compute`` that holds no arrays of its own, and so may see its operands transposed."""
+    return elementwise(name, keeps_layout(compute), *partials)
+
+
 def _ufunc(name: str, *partials: Callable[..., Array]) -> Primitive:
-    return elementwise(name, lambda *operands: getattr(namespace(*operands), name)(*operands), *partials)
+    return _pointwise(name, lambda *operands: getattr(namespace(*operands), name)(*operands), *partials)
 
 
 def _special(name: str, *partials: Callable[..., Array]) -> Primitive:
-    return elementwise(name, lambda x: getattr(scipy_module("special", x), name)(x), *partials)
+    return _pointwise(name, lambda x: getattr(scipy_module("special", x), name)(x), *partials)
 
 
 def _times(tangent: Array, factor: Array) -> Array:
@@ -84,6 +89,11 @@ def _draws(like: Array, shape: tuple[int, ...], seed: int) -> Array:
     return namespace(concrete(like)).asarray(unit_draws(shape, seed), working_dtype(dtype_of(like)))
 
 
+def _select(condition: Array, a: Array, b: Array) -> Array:
+    xp = namespace(condition, a, b)
+    return xp.where(xp.asarray(condition), a, b)
+
+
 def _select_tangents(tangents: list[Array], output: Array, condition: Array, *_: Array) -> Array:
     branches = [0 if tangent is None else stretch(tangent, shape_of(output)) for tangent in tangents[1:]]
     return select(condition, *branches)
@@ -108,12 +118,12 @@ arctan2 = _ufunc("arctan2", lambda y, a, b: b / (a * a + b * b), lambda y, a, b:
 logaddexp = _ufunc("logaddexp", lambda y, a, b: sigmoid(a - b), lambda y, a, b: sigmoid(b - a))
 remainder = _ufunc("remainder", lambda *_: 1, lambda y, a, b: -floor_divide(a, b))
 
-scale: Primitive = elementwise("scale", _scale, lambda y, a, b: b, lambda y, a, b: a)
+scale: Primitive = _pointwise("scale", _scale, lambda y, a, b: b, lambda y, a, b: a)
 """A product in which zero beats infinity and NaN, so that a dropped branch cannot spoil a derivative."""
 
 select: Primitive = Primitive(
     "select",
-    lambda condition, a, b: namespace(condition, a, b).where(condition, a, b),
+    keeps_layout(_select),
     _select_tangents,
     lambda g, position, operands: select(operands[0], *((g, 0) if position == 1 else (0, g))),
     elementwise=True,
@@ -158,18 +168,18 @@ polygamma: Primitive = elementwise(
     lambda y, x, *, order: polygamma(x, order=order + 1),
 )
 
-sigmoid: Primitive = elementwise("sigmoid", _sigmoid, lambda y, x: sigmoid_derivative(x))
+sigmoid: Primitive = _pointwise("sigmoid", _sigmoid, lambda y, x: sigmoid_derivative(x))
 """σ(x) = 1/(1 + e⁻ˣ)."""
 
-sigmoid_derivative: Primitive = elementwise(
+sigmoid_derivative: Primitive = _pointwise(
     "sigmoid_derivative", _sigmoid_slope, lambda y, x: -y * tanh(x / 2)
 )
 """σ(x)·σ(−x), accurate in both tails."""
 
-relu = elementwise("relu", lambda x: namespace(x).maximum(x, 0), lambda y, x: indicator(greater(x, 0), y))
+relu = _pointwise("relu", lambda x: namespace(x).maximum(x, 0), lambda y, x: indicator(greater(x, 0), y))
 """max(x, 0), with slope 0 at 0."""
 
-leaky_relu = elementwise(
+leaky_relu = _pointwise(
     "leaky_relu",
     lambda x, *, slope: namespace(x).where(x > 0, x, slope * x),
     lambda y, x, *, slope: select(greater(x, 0), indicator(True, y), slope),

@@ -10,27 +10,27 @@ from gnopt import kernels
 from gnopt.autodiff.primitives.elementwise import add
 from gnopt.autodiff.primitives.structure import reshape, stretch
 from gnopt.autodiff.tracer import Primitive
-from gnopt.backend import Array
+from gnopt.backend import Array, namespace
 from gnopt.kernels.pooling import max_pool_positions
 
 
 def _stacked(kernel: Any, a: Array, b: Array, per_image: tuple[bool, bool]) -> Array:
     """``kernel(a, b)`` for each index of the leading axes. Those of images alone join the batch."""
-    lead = np.broadcast_shapes(a.shape[:-4], b.shape[:-4])
+    xp, lead = namespace(a), np.broadcast_shapes(a.shape[:-4], b.shape[:-4])
     batch = (a if per_image[0] else b).shape[-4]
     if not all(per_image) and (b if per_image[0] else a).ndim == 4:
         result = kernel(*(x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]) for x in (a, b)))
         return result.reshape(*lead, batch, *result.shape[1:])
     if not math.prod(lead):
         none = [
-            np.zeros((0, *x.shape[-3:]) if images else x.shape[-4:], x.dtype)
+            xp.zeros((0, *x.shape[-3:]) if images else x.shape[-4:], x.dtype)
             for x, images in zip((a, b), per_image, strict=True)
         ]
         empty = kernel(*none)
-        return np.zeros((*lead, len(empty) if all(per_image) else batch, *empty.shape[1:]), empty.dtype)
-    a, b = (np.broadcast_to(x, lead + x.shape[-4:]) for x in (a, b))
+        return xp.zeros((*lead, len(empty) if all(per_image) else batch, *empty.shape[1:]), empty.dtype)
+    a, b = (xp.broadcast_to(x, lead + x.shape[-4:]) for x in (a, b))
     results = [kernel(a[index], b[index]) for index in np.ndindex(lead)]
-    return (results[0] if len(results) == 1 else np.stack(results)).reshape(lead + results[0].shape)
+    return (results[0] if len(results) == 1 else xp.stack(results)).reshape(lead + results[0].shape)
 
 
 def _forward(x: Array, w: Array, bias: Array = None, **geometry: Any) -> Array:

@@ -8,12 +8,11 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from gnopt.autodiff.primitives.elementwise import add
 from gnopt.autodiff.primitives.structure import stretch
 from gnopt.autodiff.tracer import Primitive
-from gnopt.backend import Array
+from gnopt.backend import Array, namespace, scipy_module
 from gnopt.kernels.sparse_sweep import VALUES, checked_factors, sweep
 
 
@@ -25,14 +24,18 @@ def _bilinear(
     def stacked(a: Array, b: Array, indptr: Array, indices: Array, *, shape: tuple[int, int]) -> Array:
         def one(a: Array, b: Array) -> Array:
             return compute(
-                a, b, lambda data: scipy.sparse.csr_array((data, indices, indptr), shape), len(indices)
+                a,
+                b,
+                lambda data: scipy_module("sparse", data).csr_array((data, indices, indptr), shape),
+                len(indices),
             )
 
+        xp = namespace(a)
         lead = np.broadcast_shapes(a.shape[: -core[0]], b.shape[: -core[1]])
-        a, b = (np.broadcast_to(x, lead + x.shape[-axes:]) for x, axes in zip((a, b), core, strict=False))
-        result = np.empty(
+        a, b = (xp.broadcast_to(x, lead + x.shape[-axes:]) for x, axes in zip((a, b), core, strict=False))
+        result = xp.empty(
             lead + ((len(indices),) if core[2] == 1 else (shape[name == "sampled_left"], b.shape[-1])),
-            np.result_type(a, b),
+            np.result_type(a.dtype, b.dtype),
         )
         for index in np.ndindex(lead):
             result[index] = one(a[index], b[index])
@@ -60,7 +63,7 @@ sampled: Primitive = _bilinear(
     "sampled_product",
     (2, 2, 1),
     lambda U, V, matrix, count: sweep(
-        VALUES, pattern := matrix(np.empty(count, bool)), *checked_factors(pattern.shape, U, V)
+        VALUES, pattern := matrix(namespace(U).empty(count, bool)), *checked_factors(pattern, U, V)
     ),
     lambda g, U, V: (_right, (g, V)),
     lambda g, U, V: (_left, (g, U)),

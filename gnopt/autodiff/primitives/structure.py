@@ -86,9 +86,12 @@ def _assemble_tangents(tangents: list[Array], *_: Array, ranges: Sequence[Ranges
 
 def _scatter(values: Array, indices: Array, *, length: int) -> Array:
     xp, lead = namespace(values), values.shape[:-1]
+    if xp is not np:
+        xp.add.at(sums := xp.zeros((*lead, length), values.dtype), (..., indices), values)
+        return sums
     rows = math.prod(lead)
-    positions = xp.arange(rows)[:, None] * length + xp.asarray(indices)
-    sums = xp.bincount(positions.ravel(), values.ravel(), rows * length)
+    positions = np.arange(rows)[:, None] * length + indices
+    sums = np.bincount(positions.ravel(), values.ravel(), rows * length)
     return sums.reshape(*lead, length).astype(values.dtype, copy=False)
 
 
@@ -130,7 +133,7 @@ assemble: Primitive = Primitive(
 
 take: Primitive = _linear(
     "take",
-    lambda x, indices: x.take(namespace(x).asarray(indices), axis=-1),
+    lambda x, indices: x.take(indices, axis=-1),
     lambda g, x_shape, indices: scatter(g, indices, length=x_shape[-1]),
 )
 """``x[..., indices]`` for a vector of non-negative indices."""

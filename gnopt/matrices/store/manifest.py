@@ -2,18 +2,12 @@
 
 import base64
 import itertools
+import re
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Any, Self
 
 import numpy as np
-from pydantic import (
-    BaseModel,
-    NonNegativeInt,
-    PositiveInt,
-    StringConstraints,
-    ValidationError,
-    model_validator,
-)
 
 from gnopt.backend import Indices
 from gnopt.errors import FormatError
@@ -24,21 +18,32 @@ MANIFEST, CLAIM = "manifest.json", "claim.json"
 BLOCK_NAME = r"block-\d+-\d+\.npy"
 
 
-class Block(BaseModel):
+@dataclass(frozen=True)
+class Block:
     """A panel's kept rows over a range of columns. ``crc32`` is of the whole file."""
 
-    file: Annotated[str, StringConstraints(pattern=f"^{BLOCK_NAME}$")]
-    columns: tuple[NonNegativeInt, NonNegativeInt]
-    bytes: PositiveInt
-    crc32: NonNegativeInt
+    file: str
+    columns: tuple[int, int]
+    bytes: int
+    crc32: int
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(BLOCK_NAME, self.file) or not range(*self.columns) or not range(self.bytes):
+            raise ValueError(f"{self} is not a block")
 
 
-class Panel(BaseModel):
+@dataclass(frozen=True)
+class Panel:
     """A range of rows. ``kept`` has a bit for each, packed and in base64; the others are zero."""
 
-    rows: PositiveInt
+    rows: int
     kept: str
     blocks: list[Block]
+
+    @classmethod
+    def parsed(cls, entry: dict[str, Any]) -> Self:
+        blocks = [Block(**block | {"columns": tuple(block["columns"])}) for block in entry["blocks"]]
+        return cls(**entry | {"blocks": blocks})
 
     def kept_rows(self) -> Indices:
         return np.flatnonzero(
@@ -46,14 +51,15 @@ class Panel(BaseModel):
         )
 
 
-class Manifest(BaseModel):
+@dataclass(frozen=True)
+class Manifest:
     """``origin`` has hashes of what A was made from, and ``layout`` the shape of each named parameter."""
 
-    shape: tuple[PositiveInt, PositiveInt]
-    dtype: Literal["float32", "float64"]
+    shape: tuple[int, int]
+    dtype: str
     layout: dict[str, tuple[int, ...]]
     origin: dict[str, str]
-    zero_columns: NonNegativeInt
+    zero_columns: int
     panels: list[Panel]
 
     @property
@@ -68,18 +74,22 @@ class Manifest(BaseModel):
     def nbytes(self) -> int:
         return sum(block.bytes for block in self.blocks)
 
-    @model_validator(mode="after")
-    def _covers_the_matrix(self) -> Self:
+    def __post_init__(self) -> None:
+        if (
+            self.dtype not in ("float32", "float64")
+            or len(self.shape) != 2
+            or not all(map(range, self.shape))
+        ):
+            raise ValueError(f"no Jacobian is {self.dtype} of shape {self.shape}")
         for panel in self.panels:
             ends = [0, *itertools.chain(*(block.columns for block in panel.blocks)), self.shape[1]]
             if len(panel.kept_rows()) if not panel.blocks else ends[::2] != ends[1::2]:
                 raise ValueError("a panel's blocks do not cover its columns")
         if sum(panel.rows for panel in self.panels) != self.shape[0]:
             raise ValueError("the panels do not cover the rows")
-        return self
 
     def write(self, folder: Path) -> None:
-        write_document(folder / MANIFEST, FORMAT, VERSION, self.model_dump())
+        write_document(folder / MANIFEST, FORMAT, VERSION, asdict(self))
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -88,10 +98,12 @@ class Manifest(BaseModel):
                 "an unfinished store; write it again" if (folder / CLAIM).exists() else "not a Jacobian store"
             )
             raise FormatError(f"{folder} is {unfinished}" if folder.exists() else f"{folder} does not exist")
+        content = read_document(folder / MANIFEST, FORMAT, VERSION)
         try:
-            return cls.model_validate(read_document(folder / MANIFEST, FORMAT, VERSION))
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise FormatError(
-                f"{folder / MANIFEST} is damaged: {'.'.join(map(str, first['loc']))} {first['msg']}"
-            ) from None
+            layout = {name: tuple(shape) for name, shape in content["layout"].items()}
+            panels, origin = list(map(Panel.parsed, content["panels"])), dict(content["origin"])
+            return cls(
+                tuple(content["shape"]), content["dtype"], layout, origin, content["zero_columns"], panels
+            )
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise FormatError(f"{folder / MANIFEST} is damaged: {error!r}") from None

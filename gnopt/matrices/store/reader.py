@@ -8,24 +8,28 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, batches
+from gnopt.backend import PANEL_ENTRIES, Array, Indices, batches
+from gnopt.device import use_device
 from gnopt.errors import FormatError, InputError
 from gnopt.matrices.base import Costs, Request
 from gnopt.matrices.gram import GramMatrix
-from gnopt.matrices.jacobian import PANEL_ENTRIES, Jacobian, StackedJacobian
+from gnopt.matrices.jacobian import Jacobian, StackedJacobian
 from gnopt.matrices.rows import Rows
 from gnopt.matrices.store.manifest import Block, Manifest, Panel
 from gnopt.parallel import communicator
 from gnopt.storage import PathLike, differences
 
 
-def open_jacobian(folder: PathLike, *, expect: GramMatrix | None = None, comm: Any = None) -> GramMatrix:
+def open_jacobian(
+    folder: PathLike, *, expect: GramMatrix | None = None, comm: Any = None, device: str | None = None
+) -> GramMatrix:
     """K = AᵀA from the blocks that ``write_jacobian`` wrote. Each block's checksum is tested on first use.
 
     ``expect`` refuses a store that was not written from that matrix's network, weights, data and loss.
-    With ``comm``, the ranks divide the rows between them.
+    With ``comm``, the ranks divide the rows between them. ``device`` is ``"cpu"`` or ``"cuda"``; by default, where ``expect`` is.
     """
     folder, ranks = Path(folder).absolute(), communicator(comm)
+    xp = getattr(expect, "xp", np) if device is None else use_device(device)
     with ranks.together():
         if expect is not None and not isinstance(expect, GramMatrix):
             raise InputError(
@@ -33,13 +37,13 @@ def open_jacobian(folder: PathLike, *, expect: GramMatrix | None = None, comm: A
             )
         manifest = Manifest.read(folder)
         panels = [
-            StoredPanel(folder, panel, manifest)
+            StoredPanel(folder, panel, manifest, xp)
             for panel in manifest.panels[ranks.share(len(manifest.panels))]
         ]
     if expect is not None and (changed := differences(manifest.origin, expect.origin())):
         raise FormatError(f"the store in {folder} is stale: it was written with other {changed}")
     rows, width = manifest.kept_rows, manifest.shape[1]
-    jacobian = StackedJacobian(panels, width, manifest.dtype)
+    jacobian = StackedJacobian(panels, width, manifest.dtype, xp)
     return GramMatrix(
         jacobian, Costs(30 * rows * width + width, rows + 1), lambda: manifest.origin, manifest.layout, ranks
     )
@@ -48,8 +52,8 @@ def open_jacobian(folder: PathLike, *, expect: GramMatrix | None = None, comm: A
 class StoredPanel(Jacobian):
     """A range of rows. Those that the store dropped read as zero."""
 
-    def __init__(self, folder: Path, panel: Panel, manifest: Manifest) -> None:
-        super().__init__((panel.rows, manifest.shape[1]), manifest.dtype)
+    def __init__(self, folder: Path, panel: Panel, manifest: Manifest, xp: Any) -> None:
+        super().__init__((panel.rows, manifest.shape[1]), manifest.dtype, xp)
         self._folder, self._blocks, self._kept, self._stored_dtype = (
             folder,
             panel.blocks,
@@ -61,20 +65,20 @@ class StoredPanel(Jacobian):
             self._stamp(block)
 
     def apply(self, vectors: Array) -> Array:
-        result = np.zeros((self.shape[0], vectors.shape[1]), self.dtype)
+        result = self.xp.zeros((self.shape[0], vectors.shape[1]), self.dtype)
         result[self._kept] = sum(
-            self._mapped(block) @ vectors[slice(*block.columns)] for block in self._blocks
+            self.xp.asarray(self._mapped(block)) @ vectors[slice(*block.columns)] for block in self._blocks
         )
         return result
 
     def apply_transpose(self, vectors: Array) -> Array:
-        result, kept = np.zeros((self.shape[1], vectors.shape[1]), self.dtype), vectors[self._kept]
+        result, kept = self.xp.zeros((self.shape[1], vectors.shape[1]), self.dtype), vectors[self._kept]
         for block in self._blocks:
-            result[slice(*block.columns)] = self._mapped(block).T @ kept
+            result[slice(*block.columns)] = self.xp.asarray(self._mapped(block)).T @ kept
         return result
 
     def columns(self, indices: Indices) -> Array:
-        result = np.zeros((self.shape[0], len(indices)), self.dtype)
+        result = self.xp.zeros((self.shape[0], len(indices)), self.dtype)
         result[self._kept] = self._gathered(slice(0, len(self._kept)), indices)
         return result
 
@@ -83,23 +87,25 @@ class StoredPanel(Jacobian):
         _, wanted, stored = np.intersect1d(indices, self._kept, return_indices=True)
         for block in self._blocks:
             result[wanted, slice(*block.columns)] = self._mapped(block)[stored]
-        return Rows.from_dense(result)
+        return Rows.from_dense(self.xp.asarray(result))
 
     def gram_diagonal(self) -> Array:
-        result = np.zeros(self.shape[1], self.dtype)
+        result = self.xp.zeros(self.shape[1], self.dtype)
         for block in self._blocks:
-            result[slice(*block.columns)] = np.square(self._mapped(block), dtype=self.dtype).sum(axis=0)
+            result[slice(*block.columns)] = self.xp.square(
+                self.xp.asarray(self._mapped(block)), dtype=self.dtype
+            ).sum(axis=0)
         return result
 
     def gram_entries(self, requests: Sequence[Request]) -> Array:
         entries = []
         for rows, cols in requests:
-            total = np.zeros((len(rows), len(cols)), self.dtype)
+            total = self.xp.zeros((len(rows), len(cols)), self.dtype)
             for run in batches(len(self._kept), PANEL_ENTRIES // max(total.shape)):
                 left = self._gathered(run, rows)
                 total += left.T @ (left if rows is cols else self._gathered(run, cols))
             entries.append(total.ravel())
-        return np.concatenate(entries)
+        return self.xp.concatenate(entries)
 
     def verify(self) -> None:
         """Test every block now."""
@@ -112,7 +118,7 @@ class StoredPanel(Jacobian):
             first, stop = block.columns
             if (inside := (first <= indices) & (indices < stop)).any():
                 result[inside] = self._mapped(block).T[indices[inside] - first, run]
-        return result.T
+        return self.xp.asarray(result).T
 
     def _mapped(self, block: Block) -> Array:
         path, stamp = self._folder / block.file, self._stamp(block)

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from gnopt.backend import Array, batches, to_host
+from gnopt.backend import PANEL_ENTRIES, Array, batches, to_host
 from gnopt.checks import require_bytes
 from gnopt.errors import DamagedError, FormatError, InputError
 from gnopt.matrices.gram import GramMatrix
-from gnopt.matrices.jacobian import PANEL_ENTRIES, Jacobian
+from gnopt.matrices.jacobian import Jacobian
 from gnopt.matrices.store.manifest import (
     BLOCK_NAME,
     CLAIM,
@@ -61,7 +61,7 @@ def _write(K: GramMatrix, folder: Path, origin: dict[str, str]) -> None:
     comm, panels, width = K.comm, K.jacobian.panels, K.shape[0]
     probes = K.xp.asarray(np.random.default_rng(0).standard_normal((width, 2), K.dtype))
     with comm.together():
-        kept = threaded_map(lambda panel: to_host(panel.apply(probes).any(axis=1)), panels)
+        kept = threaded_map(lambda panel: to_host(panel.apply(probes).any(axis=1)), panels, K.xp)
     counts, sizes = zip(*comm.gather((len(panels), sum(int(mask.sum()) for mask in kept))), strict=True)
     with comm.together():
         if comm.rank == 0:
@@ -80,14 +80,7 @@ def _write(K: GramMatrix, folder: Path, origin: dict[str, str]) -> None:
     shape, zero_columns = (sum(panel.rows for panel in everyones), width), int((K.diagonal() == 0).sum())
     with comm.together():
         if comm.rank == 0:
-            fields = {
-                "shape": shape,
-                "dtype": K.dtype.name,
-                "layout": K.layout,
-                "origin": origin,
-                "panels": everyones,
-            }
-            Manifest.model_validate(fields | {"zero_columns": zero_columns}).write(folder)
+            Manifest(shape, K.dtype.name, K.layout, origin, zero_columns, everyones).write(folder)
 
 
 def _write_panel(panel: Jacobian, kept: Array, folder: Path, number: int) -> Panel:
@@ -101,7 +94,9 @@ def _write_panel(panel: Jacobian, kept: Array, folder: Path, number: int) -> Pan
         )
 
     blocks = (
-        threaded_map(write_block, batches(panel.shape[1], PANEL_ENTRIES // len(kept))) if kept.any() else []
+        threaded_map(write_block, batches(panel.shape[1], PANEL_ENTRIES // len(kept)), panel.xp)
+        if kept.any()
+        else []
     )
     return Panel(rows=len(kept), kept=base64.b64encode(np.packbits(kept).tobytes()).decode(), blocks=blocks)
 

@@ -11,7 +11,7 @@ import numpy as np
 from gnopt.autodiff.graph import Graph
 from gnopt.autodiff.primitives.products import dense, scale_shift
 from gnopt.autodiff.tracer import trace
-from gnopt.backend import Array, Indices, namespace, read_only
+from gnopt.backend import Array, Indices, namespace, read_only, side_by_side
 from gnopt.errors import InputError
 from gnopt.nn.curvature.shared import LAYER_PRIMITIVES
 from gnopt.nn.network import Network
@@ -62,9 +62,7 @@ class Anatomy:
         self.outputs = math.prod(self.output_shape)
         self.size = network.layout.size
         self._live = sorted(self.graph.live_slots([output]))
-        self._constants = {
-            slot: array_digest(values[slot]) for slot in self.graph.constants if values[slot] is not sample
-        }
+        self._constants = {slot: values[slot] for slot in self.graph.constants if values[slot] is not sample}
         self._by_sample, self._fixed = self._compare_batches(network, sample)
         self.groups = self._find_groups(network)
         self.head = self._find_head()
@@ -101,7 +99,8 @@ class Anatomy:
 
     def digest(self) -> str:
         """A hash of the operations and their constants, without the data or the parameters."""
-        return hashlib.sha256(repr((self.graph.operations, self._constants)).encode()).hexdigest()
+        constants = {slot: array_digest(value) for slot, value in self._constants.items()}
+        return hashlib.sha256(repr((self.graph.operations, constants)).encode()).hexdigest()
 
     def require_unchanged(self, values: list[Array]) -> None:
         """Refuse a later trace in which an array that a layer holds has other values."""
@@ -181,5 +180,6 @@ def _agree(one: Array, other: Array, tolerance: float) -> bool:
     """The same shape, and no difference beyond this share of the largest entry. NaN counts as none."""
     if one.shape != other.shape:
         return False
+    one, other = side_by_side([one, other])
     with np.errstate(all="ignore"):
         return not one.size or not (abs(1.0 * one - other) > tolerance * abs(1.0 * one).max()).any()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gnopt.backend import Array, Indices, batches, namespace, read_only
-from gnopt.matrices.jacobian import PANEL_ENTRIES, Jacobian
+from gnopt.matrices.jacobian import Jacobian
 from gnopt.matrices.rows import RowFactors, Rows
 from gnopt.nn.curvature.anatomy import Anatomy
 from gnopt.nn.curvature.factors import Factors
@@ -20,19 +20,23 @@ from gnopt.nn.network import Network
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """What all chunks have in common. ``scale`` multiplies each sample's loss."""
+    """What all chunks have in common. ``scale`` multiplies each sample's loss.
+
+    ``entries`` is how many numbers one step of the work may hold.
+    """
 
     network: Network
     anatomy: Anatomy
     loss: Loss
     scale: float
+    entries: int
 
     def astype(self, dtype: Any) -> "Model":
         return replace(self, network=self.network.with_parameters(self.network.parameters.astype(dtype)))
 
     def linearize(self, X: Array) -> Linearization:
         inputs = read_only(X.astype(self.network.dtype, copy=False))
-        return Linearization(self.network, self.anatomy, inputs, self.loss, self.scale)
+        return Linearization(self.network, self.anatomy, inputs, self.loss, self.scale, self.entries)
 
     @property
     def factor_entries(self) -> int:
@@ -113,7 +117,7 @@ class Chunk(Jacobian):
         return diagonal
 
     def rows(self, indices: Indices) -> Rows:
-        pieces = batches(len(indices), PANEL_ENTRIES // self.model.anatomy.activations)
+        pieces = batches(len(indices), self.model.entries // self.model.anatomy.activations)
         return Rows.stack([self._rows(indices[part]) for part in pieces])
 
     def _rows(self, indices: Indices) -> Rows:
@@ -133,12 +137,12 @@ class Chunk(Jacobian):
 
     def _passes(self, vectors: Array) -> list[slice]:
         """Directions that go through the network together, so that their tangents stay in the cache."""
-        return batches(vectors.shape[1], PANEL_ENTRIES // 8 // (len(self.X) * self.model.anatomy.widest))
+        return batches(vectors.shape[1], self.model.entries // 8 // (len(self.X) * self.model.anatomy.widest))
 
     def _new_factors(self, entries: int = 0) -> Iterator[Factors]:
         anatomy, parts = (
             self.model.anatomy,
-            batches(len(self.X), PANEL_ENTRIES // max(entries, self.model.factor_entries)),
+            batches(len(self.X), self.model.entries // max(entries, self.model.factor_entries)),
         )
         for part in parts:
             linear = self.linearization() if len(parts) == 1 else self.model.linearize(self.X[part])

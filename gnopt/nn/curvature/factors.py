@@ -9,10 +9,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, batches
+from gnopt.backend import Array, Indices, batches, dots
+from gnopt.kernels.cuda import gram as cuda
 from gnopt.kernels.gram import Columns, add_inner_products
 from gnopt.kernels.thin import product
-from gnopt.matrices.jacobian import PANEL_ENTRIES, KroneckerFactors
+from gnopt.matrices.jacobian import KroneckerFactors
 from gnopt.nn.curvature.linearization import Linearization
 from gnopt.nn.curvature.selection import Selection
 from gnopt.nn.curvature.shared import columns_of_use
@@ -52,7 +53,7 @@ class Factors:
             carried = self._all_kept(number)
             return self._contract(carried if basis is None else basis.T @ carried)
         units = np.arange(self.groups[number].grid.size)
-        parts = batches(len(units), PANEL_ENTRIES // (self.linear.anatomy.depth * self.linear.samples))
+        parts = batches(len(units), self.linear.entries // (self.linear.anatomy.depth * self.linear.samples))
         return self.xp.concatenate(
             [self._contract(self._kept(number, units[p]).swapaxes(0, 1)) for p in parts]
         )
@@ -106,6 +107,21 @@ class Factors:
             if rows is not cols or i <= j:
                 self._add_pair(out[down.span, across.span], down, left[i], across, right[j])
 
+    def gathered_entries(self, places: Indices, shapes: Indices, symmetric: Array) -> Array:
+        """This chunk's terms of many blocks by one launch on a device, for columns as in ``Anatomy.places``."""
+        xp, layers, columns = self.xp, [], places.copy()
+        columns[0] = np.searchsorted(numbers := np.flatnonzero(np.bincount(places[0])), places[0])
+        for number in numbers:
+            if self.groups[number].kind == "plain":
+                carried = xp.ascontiguousarray(self._all_kept(number)).swapaxes(0, 1)
+                inputs = xp.ascontiguousarray(self.linear.inputs[self.groups[number].slots[0]].T)
+            else:
+                mine = places[0] == number
+                units, columns[1, mine] = np.unique(places[1, mine], return_inverse=True)
+                carried, inputs = xp.ascontiguousarray(self._kept(number, units)), xp.empty((0, 1))
+            layers.append(cuda.Layer(carried, inputs))
+        return cuda.inner_products(layers, columns, shapes, symmetric)
+
     def _two_sided(self, rows: list[Selection], cols: list[Selection]) -> bool:
         return rows is not cols
 
@@ -124,7 +140,7 @@ class Factors:
         return carried, carried
 
     def _contract(self, carried: Array) -> Array:
-        return self.xp.einsum("cun,cun->un", *self._halves(carried))
+        return dots(*self._halves(carried), -3)
 
     def _gradients(self, number: int) -> list[Array]:
         """The two halves of all of a shared layer's columns, each shaped (rows, units, inputs)."""
@@ -167,7 +183,7 @@ class Factors:
         anatomy, pieces = self.linear.anatomy, []
         indices = self.groups[number].grid[parameters, 0]
         for part in batches(
-            len(indices), PANEL_ENTRIES // max(anatomy.size, anatomy.widest * self.linear.samples)
+            len(indices), self.linear.entries // max(anatomy.size, anatomy.widest * self.linear.samples)
         ):
             directions = self.xp.zeros((len(indices[part]), anatomy.size), self.linear.dtype)
             directions[np.arange(len(directions)), indices[part]] = 1

@@ -1,5 +1,6 @@
 """The Gauss-Newton matrix of a network on its data."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -10,10 +11,11 @@ from scipy.spatial.distance import squareform
 
 from gnopt.autodiff import grad
 from gnopt.autodiff.tracer import Tracer
-from gnopt.backend import Array, Indices, batches, namespace, read_only, to_host
-from gnopt.checks import finite_array, one_of, real_array, whole_number
+from gnopt.backend import Array, Indices, batches, namespace, panel_entries, placed, read_only, to_host
+from gnopt.checks import finite_array, one_of, real_array
+from gnopt.device import limited_by
 from gnopt.errors import InputError
-from gnopt.matrices.base import MEMORY_BUDGET, Costs
+from gnopt.matrices.base import Costs, checked_budget
 from gnopt.matrices.gram import GramMatrix
 from gnopt.nn.curvature.anatomy import Anatomy
 from gnopt.nn.curvature.chunk import Chunk, Model
@@ -30,6 +32,7 @@ _CHUNK_BYTES = 1 << 21
 """A chunk's widest layer takes about this much, so that a product's steps find their operands cached."""
 
 
+@limited_by("memory_budget")
 def gauss_newton(
     net: Network,
     X: Any,
@@ -37,13 +40,14 @@ def gauss_newton(
     *,
     reduction: str = "mean",
     comm: Any = None,
-    memory_budget: int = MEMORY_BUDGET,
+    memory_budget: int | None = None,
 ) -> "GaussNewton":
     """K = Σₙ Jₙᵀ Hₙ Jₙ over the samples X, divided by their number if ``reduction`` is ``"mean"``.
 
     Jₙ is the derivative of sample n's outputs by the p parameters, and Hₙ the Hessian of ``loss``
     (``"squared"``, ``"cross_entropy"`` or ``"binary_cross_entropy"``) in those outputs. K is p × p, and
-    holds a copy of X in the network's dtype, plus at most ``memory_budget`` bytes that save work.
+    holds a copy of X in the network's dtype, plus at most ``memory_budget`` bytes that save work:
+    by default 512 MiB, or a quarter of the GPU's memory if X or the parameters are CuPy arrays.
 
     With ``comm``, an mpi4py communicator, each rank passes its own samples, which may be none.
     """
@@ -54,22 +58,24 @@ def gauss_newton(
                 f"net must be a gnopt.nn network with parameters that are not traced, not {net!r}"
             )
         one_of(reduction, ("mean", "sum"), "reduction")
-        whole_number(memory_budget, "memory_budget", 0)
-        xp, X = namespace(net.parameters), real_array(X, "X")
+        xp, X = namespace(net.parameters, X), real_array(X, "X")
+        memory_budget, entries = checked_budget(memory_budget, xp), panel_entries(np)
+        if xp is not np:  # CuPy cannot keep the caller from writing to the parameters.
+            net, entries = net.with_parameters(xp.asarray(net.parameters)), max(entries, memory_budget // 64)
         if X.ndim < 2:
             raise InputError(f"X has shape {X.shape}, but needs a row for each sample: (samples, features)")
         with np.errstate(all="ignore"):
             anatomy = Anatomy(net, read_only(xp.zeros((1, *X.shape[1:]), net.dtype)))
         loss_named(loss).check_outputs((len(X), *anatomy.output_shape))
-        samples = _snapshot(X, net, anatomy)
-    ranks.require_same(
-        weights=array_digest(net.parameters), layers=anatomy.digest(), losses=(loss, reduction)
-    )
+        model = Model(net, anatomy, loss_named(loss), 1, entries)
+        samples = _snapshot(X, model)
+    ranks.require_same_arrays("weights", net.parameters)
+    ranks.require_same(layers=anatomy.digest(), losses=(loss, reduction))
     count = _sample_count(ranks, samples)
-    model = Model(net, anatomy, loss_named(loss), 1 / count if reduction == "mean" else 1)
+    model = replace(model, scale=1 / count if reduction == "mean" else 1)
     jacobian = NetworkJacobian(model, samples, memory_budget)
     with ranks.together():
-        if not all(threaded_map(lambda chunk: bool(xp.isfinite(chunk.outputs()).all()), jacobian.panels)):
+        if not all(threaded_map(lambda chunk: bool(xp.isfinite(chunk.outputs()).all()), jacobian.panels, xp)):
             raise InputError(f"the network's outputs on X are not all finite in {net.dtype}")
     return GaussNewton(jacobian, count, ranks)
 
@@ -125,7 +131,9 @@ class GaussNewton(GramMatrix):
     def with_parameters(self, p: Any) -> "GaussNewton":
         """K on the same samples, which are not copied again, at other parameters."""
         jacobian = self.jacobian
-        model = replace(jacobian.model, network=self.network.with_parameters(p))
+        model = replace(
+            jacobian.model, network=self.network.with_parameters(p).beside(self.network.parameters)
+        )
         return GaussNewton(
             NetworkJacobian(model, jacobian.samples, jacobian.memory_budget), self.samples, self.comm
         )
@@ -137,7 +145,7 @@ class GaussNewton(GramMatrix):
         shares = np.split(indices, np.searchsorted(indices, ends[1:-1]))
         rows = [X[share - start] for X, share, start in zip(jacobian.samples, shares, ends, strict=False)]
         model = replace(jacobian.model, scale=jacobian.model.scale * self.samples / count)
-        samples = _snapshot(self.xp.concatenate(rows), self.network, model.anatomy) if rows else []
+        samples = _snapshot(self.xp.concatenate(rows), model) if rows else []
         return GaussNewton(NetworkJacobian(model, samples, jacobian.memory_budget), count, self.comm)
 
     def second_order_term(self, v: Array) -> Array:
@@ -159,12 +167,13 @@ class GaussNewton(GramMatrix):
     def checked_targets(self, y: Any) -> Array:
         """The targets of this rank's samples, in the form that the loss takes."""
         model, count = self.jacobian.model, sum(map(len, self.jacobian.samples))
-        return self.xp.asarray(model.loss.checked_targets(y, (count, *model.anatomy.output_shape)))
+        return placed(model.loss.checked_targets(y, (count, *model.anatomy.output_shape)), self.xp, "y")
 
     def chunks_with_targets(self, y: Any) -> list[tuple[Chunk, Array]]:
         ends = np.cumsum(list(map(len, self.jacobian.samples)))[:-1].tolist()
         return list(zip(self.jacobian.panels, self.xp.split(self.checked_targets(y), ends), strict=False))
 
+    @limited_by("memory_budget")
     def _over_chunks(self, y: Any, term: Callable[[Chunk, Array], Array], shape: tuple[int, ...]) -> Array:
         zero = self.xp.zeros(shape, self.dtype)
         return self._sum(lambda: threaded_sum(lambda item: term(*item), self.chunks_with_targets(y), zero))
@@ -187,18 +196,26 @@ def _clustered(moment: Array) -> Indices:
     return leaves_list(linkage(squareform(distances, checks=False), "ward")).astype(np.intp)
 
 
-def _snapshot(X: Array, net: Network, anatomy: Anatomy) -> list[Array]:
+def _snapshot(X: Array, model: Model) -> list[Array]:
     """Copies of X in chunks, each with its samples adjacent in memory, and equally many for each thread."""
-    xp, threads = namespace(net.parameters), thread_count()
+    net, anatomy, xp, threads = (
+        model.network,
+        model.anatomy,
+        namespace(model.network.parameters),
+        thread_count(),
+    )
     size = min(_CHUNK_SAMPLES, max(128, _CHUNK_BYTES // (anatomy.widest * net.dtype.itemsize)))
     rounds = -(-len(X) // (size * threads))
     size = max(min(size, 128), -(-len(X) // max(1, rounds * threads)))
+
+    if xp is not np:
+        size = model.entries // (anatomy.activations + math.prod(X.shape[1:]))
 
     def copy(part: slice) -> Array:
         with np.errstate(over="ignore"):
             return read_only(xp.array(X[part], net.dtype, order="F" if X.ndim == 2 else "C"))
 
-    chunks = threaded_map(copy, batches(len(X), size))
+    chunks = threaded_map(copy, batches(len(X), size), xp)
     if not all(xp.isfinite(chunk).all() for chunk in chunks):
         finite_array(X, "X")
         raise InputError(f"X has values that are too large for {net.dtype}")

@@ -9,7 +9,7 @@ from gnopt.autodiff.transforms import as_float
 from gnopt.backend import Array, read_only
 from gnopt.checks import finite_array
 from gnopt.errors import InputError
-from gnopt.matrices.base import MEMORY_BUDGET, Costs
+from gnopt.matrices.base import Costs, checked_budget
 from gnopt.matrices.hessian import Hessian
 from gnopt.nn.curvature.gauss_newton import gauss_newton
 from gnopt.nn.network import Network
@@ -23,7 +23,7 @@ def hessian(
     *,
     reduction: str = "mean",
     comm: Any = None,
-    memory_budget: int = MEMORY_BUDGET,
+    memory_budget: int | None = None,
 ) -> Hessian:
     """``hessian(net, X, y, loss)`` is ∇² of the reduced loss, with the options of ``gauss_newton``.
 
@@ -52,8 +52,8 @@ def hessian(
     costs = Costs(2 * K.costs.product, 2 * K.costs.product / K.shape[0])
     return Hessian(
         [partial(term, *item) for item in work],
-        model.parameters,
-        int((needs <= memory_budget).sum()),
+        K.network.parameters,
+        int((needs <= checked_budget(memory_budget, K.xp)).sum()),
         costs,
         K.comm,
     )

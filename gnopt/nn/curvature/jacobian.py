@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from gnopt.backend import Array, Indices, namespace
+from gnopt.kernels.cuda import gram as cuda
 from gnopt.matrices.base import Request
 from gnopt.matrices.jacobian import KroneckerFactors, StackedJacobian
 from gnopt.nn.curvature.chunk import Chunk, Model
@@ -34,6 +35,9 @@ class NetworkJacobian(StackedJacobian[Chunk]):
         return NetworkJacobian(self.model.astype(dtype), self.samples, self.memory_budget)
 
     def gram_entries(self, requests: Sequence[Request]) -> Array:
+        anatomy = self.model.anatomy
+        if anatomy.head is None and cuda.takes(self.xp, anatomy.depth, self.dtype):
+            return self._gathered_entries(requests)
         plans = []
         for rows, cols in requests:
             down = select(self.model.anatomy, rows)
@@ -54,6 +58,16 @@ class NetworkJacobian(StackedJacobian[Chunk]):
             )
             entries.append(whole[down[1]].take(self.xp.asarray(across[1]), axis=1).ravel())
         return self.xp.concatenate(entries)
+
+    def _gathered_entries(self, requests: Sequence[Request]) -> Array:
+        places = self.model.anatomy.places[:, np.concatenate([side for pair in requests for side in pair])]
+        shapes = np.array([(len(rows), len(cols)) for rows, cols in requests])
+        symmetric = np.array([rows is cols for rows, cols in requests])
+
+        def add(sums: list[Array], factors: Factors) -> None:
+            sums[0] += factors.gathered_entries(places, shapes, symmetric)
+
+        return self._sum(add, [(int(shapes.prod(axis=1).sum()),)], whole_layers=True)[0]
 
     def row_numbers(self) -> int:
         return sum(sum(group.factored_grid.shape) for group in self.model.anatomy.groups)
@@ -99,5 +113,5 @@ class NetworkJacobian(StackedJacobian[Chunk]):
                 add(sums, factors)
 
         return threaded_accumulate(
-            add_chunk, self.panels, lambda: [self.xp.zeros(shape, self.dtype) for shape in shapes]
+            add_chunk, self.panels, lambda: [self.xp.zeros(shape, self.dtype) for shape in shapes], self.xp
         )

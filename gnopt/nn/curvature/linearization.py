@@ -12,14 +12,16 @@ from gnopt.nn.network import Network
 class Linearization:
     """J and L at the cached activations. In the outputs' space, arrays are (directions, outputs, samples)."""
 
-    def __init__(self, network: Network, anatomy: Anatomy, X: Array, loss: Loss, scale: float) -> None:
+    def __init__(
+        self, network: Network, anatomy: Anatomy, X: Array, loss: Loss, scale: float, entries: int
+    ) -> None:
         with np.errstate(all="ignore"):
             graph, values = trace_network(network, X)
             self.outputs = values[graph.outputs[0]]
             self.root = loss.root(self.outputs.reshape(len(X), -1).T, scale)
         anatomy.require_unchanged(values)
         self.anatomy, self.layout, self.xp = anatomy, network.layout, namespace(X)
-        self.samples, self.dtype = len(X), network.dtype
+        self.samples, self.dtype, self.entries = len(X), network.dtype, entries
         self._linear = linearize(graph, values)
         self.inputs = {
             slot: values[graph.operations[slot].operands[0]]

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from gnopt.backend import Array
+from gnopt.backend import Array, dots, is_sparse, namespace, placed, scipy_module, to_host
 from gnopt.checks import finite_sparse, one_of, positive_number, real_array, whole_number
+from gnopt.device import limited_by
 from gnopt.errors import InputError
-from gnopt.kernels.sparse_sweep import canonical, row_of_each, with_values
+from gnopt.kernels.sparse_sweep import at_cells, canonical, row_of_each, with_values
 from gnopt.kernels.windows import require_shape
 from gnopt.matrices.base import positions
 from gnopt.matrices.gram import GramMatrix
@@ -45,9 +46,9 @@ class Factorization:
 
     def predict(self, rows: Any, cols: Any) -> Array:
         """The scores of the cells (rows[k], cols[k]): values, Poisson means, or logits."""
-        rows, cols = np.broadcast_arrays(rows, cols)
+        rows, cols = np.broadcast_arrays(to_host(rows), to_host(cols))
         i, j = positions(rows.ravel(), len(self.U)), positions(cols.ravel(), len(self.V))
-        scores = np.einsum("ek,ek->e", self.U[i], self.V[j]) + self.row_offsets[i] + self.column_offsets[j]
+        scores = dots(self.U[i], self.V[j], -1) + self.row_offsets[i] + self.column_offsets[j]
         return (scores + self.offset).reshape(rows.shape)[()]
 
 
@@ -57,6 +58,7 @@ class _Trial(NamedTuple):
     x: Array
 
 
+@limited_by("rank")
 def factorize(
     ratings: Any,
     rank: int,
@@ -90,7 +92,7 @@ def factorize(
     for name, value in {"regularization": regularization, "bias_regularization": bias_regularization}.items():
         positive_number(0 if value is None else value, name, or_zero=True)
     each = _cell_weights(weights, cells)
-    offset = float(np.average(cells.data, weights=each)) if biases and loss == "squared" else 0.0
+    offset = float(cells.data @ each / each.sum()) if biases and loss == "squared" else 0.0
     problem = LowRank(cells, each, loss, bool(biases), offset, np.zeros(1), positive_number(tol, "tol"))
     with np.errstate(all="ignore"):
         x, strongest = _start(problem, rank, rng)
@@ -108,7 +110,7 @@ def factorize(
         )
     assert isinstance(model, FactorModel)
     grid, m = problem.grid(model.x), cells.shape[0]
-    offsets = grid[:, rank].copy() if biases else np.zeros(len(grid))
+    offsets = grid[:, rank].copy() if biases else np.zeros_like(grid[:, 0])
     factors = grid[:m, :rank].copy(), grid[m:, :rank].copy(), offsets[:m], offsets[m:]
     return Factorization(
         *factors, offset, *penalties, model.value, status, message, state.history, model.matrix
@@ -122,7 +124,7 @@ def _descend(
     limit: int,
     observe: Callable[[State], bool],
 ) -> Outcome:
-    each = np.full(state.x.size // sum(problem.cells.shape), penalties[0], float)
+    each = namespace(state.x).full(state.x.size // sum(problem.cells.shape), penalties[0], float)
     each[-1] = penalties[problem.biases]
     problem = replace(problem, penalties=each)
     if (first := problem.linearize(state.x, 0)) is None:
@@ -132,21 +134,21 @@ def _descend(
 
 def _start(problem: LowRank, rank: int, rng: np.random.Generator) -> tuple[Array, float]:
     """Factors along the leading singular vectors; and the penalty above which they would vanish."""
-    cells, loss = problem.cells, problem.loss
+    cells, loss, xp = problem.cells, problem.loss, namespace(problem.cells)
     centre = {"squared": problem.offset, "logistic": 0.5, "poisson": 0}[loss]
     T = with_values(cells, problem.weights * (cells.data - centre))
-    right = rng.standard_normal((cells.shape[1], min(rank + 8, *cells.shape)))
+    right = xp.asarray(rng.standard_normal((cells.shape[1], min(rank + 8, *cells.shape))))
     for _ in range(6):
         left = np.linalg.qr(T @ right)[0]
         right = T.T @ left
     right, values, turn = np.linalg.svd(right, full_matrices=False)
     seen = (
-        np.concatenate([np.diff(cells.indptr), np.bincount(cells.indices, minlength=cells.shape[1])])[:, None]
+        np.concatenate([np.diff(cells.indptr), xp.bincount(cells.indices, minlength=cells.shape[1])])[:, None]
         > 0
     )
     if loss == "poisson":
-        level = (cells.data.mean() or 1) / rank
-        return (np.log(level) / 2 + rng.normal(0, 0.3, (len(seen), rank))).ravel(), float(
+        level = (float(cells.data.mean()) or 1) / rank
+        return xp.asarray(np.log(level) / 2 + rng.normal(0, 0.3, len(seen) * rank)), float(
             values[0] / (level * rank)
         )
     grid = (
@@ -154,14 +156,14 @@ def _start(problem: LowRank, rank: int, rng: np.random.Generator) -> tuple[Array
         * np.sqrt(values[:rank] / problem.weights.mean() + 1e-6 * values[0])
         * seen
     )
-    return (np.insert(grid, rank, 0, axis=1) if problem.biases else grid).ravel(), float(values[0])
+    return (xp.pad(grid, ((0, 0), (0, 1))) if problem.biases else grid).ravel(), float(values[0])
 
 
 def _validated(
     problem: LowRank, start: Array, strongest: float, of_biases: float | None, rng: np.random.Generator
 ) -> tuple[tuple[float, float], Array]:
     """Lower both penalties until held-out cells have twice got worse, and then the biases' alone."""
-    held = rng.permutation(problem.cells.nnz) % 10 == 0
+    held = namespace(start).asarray(rng.permutation(problem.cells.nnz) % 10 == 0)
     fitted, judged = (replace(problem, weights=problem.weights * part) for part in (~held, held))
 
     def tried(penalties: tuple[float, float], x: Array) -> _Trial:
@@ -184,7 +186,8 @@ def _validated(
 
 
 def _observed(ratings: Any, loss: str) -> Any:
-    if not scipy.sparse.issparse(ratings):
+    sparse = scipy_module("sparse", ratings)
+    if not is_sparse(ratings):
         dense = real_array(
             np.ma.filled(ratings.astype(float), np.nan) if np.ma.isMaskedArray(ratings) else ratings,
             "ratings",
@@ -192,13 +195,15 @@ def _observed(ratings: Any, loss: str) -> Any:
         if dense.ndim != 2:
             raise InputError(f"ratings must be a matrix, but has shape {dense.shape}")
         places = np.nonzero(~np.isnan(dense))
-        ratings = scipy.sparse.coo_array((dense[places], places), dense.shape)
+        ratings = sparse.coo_array((dense[places].astype(float), places), dense.shape)
     entries = finite_sparse(ratings, "ratings")
     cells = canonical(
-        scipy.sparse.coo_array((entries.data.astype(float), entries.coords), entries.shape), "ratings"
+        sparse.coo_array((entries.data.astype(float), entries.coords), entries.shape), "ratings"
     )
     if cells.nnz < entries.nnz:
-        counts = scipy.sparse.csr_array((np.ones(entries.nnz), entries.coords), entries.shape)
+        counts = scipy.sparse.csr_array(
+            (np.ones(entries.nnz), tuple(map(to_host, entries.coords))), entries.shape
+        )
         raise InputError(
             f"ratings{list(map(int, divmod(counts.argmax(), cells.shape[1])))} is given more than once"
         )
@@ -207,7 +212,7 @@ def _observed(ratings: Any, loss: str) -> Any:
     wrong = (cells.data < 0) & (loss != "squared") | (cells.data > 1) & (loss == "logistic")
     if wrong.any():
         k, rule = (
-            wrong.argmax(),
+            int(wrong.argmax()),
             "counts cannot be negative" if loss == "poisson" else "values lie from 0 to 1",
         )
         raise InputError(
@@ -219,10 +224,10 @@ def _observed(ratings: Any, loss: str) -> Any:
 
 def _cell_weights(weights: Any, cells: Any) -> Array:
     if weights is None:
-        return np.ones(cells.nnz)
-    matrix = canonical(weights, "weights")
+        return np.ones_like(cells.data)
+    matrix = placed(canonical(weights, "weights"), namespace(cells), "weights")
     require_shape(matrix.shape, cells.shape, "weights")
-    each = np.asarray(matrix[row_of_each(cells), cells.indices], float).ravel()
+    each = at_cells(matrix, cells).astype(float)
     if not (np.isfinite(each).all() and each.min() >= 0 and each.any()):
         raise InputError("the weights of the observed cells must be finite, not negative, and not all zero")
     return each

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from gnopt.backend import Array, Indices
-from gnopt.kernels.sparse_sweep import VALUES, row_of_each, sweep
+from gnopt.backend import Array, Indices, namespace, scipy_module, to_host
+from gnopt.kernels.sparse_sweep import VALUES, row_of_each, sweep, with_values
 from gnopt.matrices.base import Request
 from gnopt.matrices.jacobian import Jacobian
 
@@ -21,12 +21,12 @@ class FactorJacobian(Jacobian):
     """
 
     def __init__(self, roots: Any, partners: Array, slopes: Array, penalties: Array) -> None:
-        super().__init__((roots.nnz + partners.size, partners.size), np.float64)
+        super().__init__((roots.nnz + partners.size, partners.size), np.float64, namespace(partners))
         self._roots, self._partners, self._slopes, self._penalties = roots, partners, slopes, penalties
         self._left, self._right = np.split(partners, [roots.shape[0]])
 
     def apply(self, vectors: Array) -> Array:
-        images = np.empty((vectors.shape[1], self.shape[0]))
+        images = self.xp.empty((vectors.shape[1], self.shape[0]))
         for image, v in zip(images, vectors.T, strict=True):
             rows, cols = np.split(v.reshape(self._slopes.shape) * self._slopes, [len(self._left)])
             pair = np.hstack([rows, self._left]), np.hstack([self._right, cols])
@@ -41,7 +41,7 @@ class FactorJacobian(Jacobian):
             (self._slopes * spread(self._roots, self._roots.data * u, self._partners)).ravel()
             for u in cells.T
         ]
-        return np.array(pulled).T + self._penalties.reshape(-1, 1) * own
+        return self.xp.stack(pulled).T + self._penalties.reshape(-1, 1) * own
 
     def columns(self, indices: Indices) -> Array:
         return self._sparse_columns(indices).toarray()
@@ -70,8 +70,8 @@ class FactorJacobian(Jacobian):
     def _incidence(self) -> Any:
         """For each row and each column of the matrix, its cells, each with the number of its partner."""
         rows, cols, cells = (
-            row_of_each(self._roots),
-            self._roots.indices + len(self._left),
+            to_host(row_of_each(self._roots)),
+            to_host(self._roots.indices) + len(self._left),
             np.arange(self._roots.nnz),
         )
         places = np.concatenate([rows, cols]), np.tile(cells, 2)
@@ -88,13 +88,13 @@ class FactorJacobian(Jacobian):
             * self._slopes.ravel()[indices[met.row]]
         )
         places = np.concatenate([met.col, self._roots.nnz + indices]), np.concatenate([met.row, every])
-        return scipy.sparse.csc_array(
-            (np.concatenate([values, self._penalties.ravel()[indices]]), places),
+        return scipy_module("sparse", values).csc_array(
+            (np.concatenate([values, self._penalties.ravel()[indices]]), tuple(map(self.xp.asarray, places))),
             (self.shape[0], len(indices)),
         )
 
 
 def spread(pattern: Any, values: Array, partners: Array) -> Array:
     """For each row and then each column, the sum over its cells of the value times the cell's partner."""
-    T, m = scipy.sparse.csr_array((values, pattern.indices, pattern.indptr), pattern.shape), pattern.shape[0]
+    T, m = with_values(pattern, values, copy=False), pattern.shape[0]
     return np.concatenate([T @ partners[m:], T.T @ partners[:m]])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, xlogy
 
-from gnopt.backend import Array
+from gnopt.backend import Array, namespace
 from gnopt.kernels.sparse_sweep import VALUES, sweep, with_values
 from gnopt.matrices.base import Costs
 from gnopt.matrices.gram import GramMatrix
@@ -51,10 +51,9 @@ class LowRank:
     def scores(self, grid: Array) -> Array:
         left, right = np.split(grid, [self.cells.shape[0]])
         if self.biases:
-            left, right = np.insert(left, -1, 1, axis=1), np.insert(right, right.shape[1], 1, axis=1)
-        return (
-            sweep(VALUES, self.cells, np.ascontiguousarray(left), np.ascontiguousarray(right)) + self.offset
-        )
+            left = np.hstack([left[:, :-1], np.ones_like(left[:, :1]), left[:, -1:]])
+            right = np.hstack([right, np.ones_like(right[:, :1])])
+        return sweep(VALUES, self.cells, *map(namespace(grid).ascontiguousarray, (left, right))) + self.offset
 
     def misfit(self, grid: Array) -> float:
         return float(np.sum(self.weights * CELL_LOSSES[self.loss](self.scores(grid), self.cells.data)[0]))
@@ -85,7 +84,7 @@ class FactorModel(LocalModel):
         jacobian = FactorJacobian(with_values(problem.cells, curvatures**0.5), partners, chain, own**0.5)
         costs = Costs(60 * problem.cells.nnz * grid.shape[1], 100)
         self.matrix = GramMatrix(
-            StackedJacobian([jacobian], x.size, np.float64),
+            StackedJacobian([jacobian], x.size, np.float64, namespace(x)),
             costs,
             lambda: {
                 "factors": array_digest(x),

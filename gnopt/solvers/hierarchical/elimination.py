@@ -7,46 +7,20 @@ the noise N_ss − E·Cᵀ.
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, scipy_module
+from gnopt.backend import Array
 from gnopt.checks import format_bytes
 from gnopt.matrices.base import Matrix
 from gnopt.solvers.approximation import Approximation, gaussian
 from gnopt.solvers.cholesky import Cholesky
+from gnopt.solvers.hierarchical.tree import Level, Node, Stack, Tree, to_parents
 from gnopt.threads import threaded_map
-
-
-@dataclass(frozen=True, eq=False)
-class Node:
-    """``order`` sorts the node's indices into skeleton and rest, and ``scale`` is their largest variance.
-
-    ``remainder`` is S at first. Once the node is eliminated it is D's factorisation, which still holds S.
-    """
-
-    order: Indices
-    skeleton: Indices
-    rest: Indices
-    regression: Array
-    remainder: "Array | Cholesky"
-    scale: float
-    gain: Array = None
-
-    @property
-    def nbytes(self) -> int:
-        parts = (self.order, self.skeleton, self.rest, self.regression, self.remainder, self.gain)
-        return sum(part.nbytes for part in parts if part is not None)
-
-
-class Tree(NamedTuple):
-    """Nodes from the leaves up. Node k's children are 2k and 2k + 1. ``zeros`` are K's zero columns."""
-
-    levels: list[list[Node]]
-    zeros: Indices
-    entries: int
 
 
 class Hierarchical(Approximation):
@@ -54,91 +28,148 @@ class Hierarchical(Approximation):
 
     def __init__(self, K: Matrix, damping: float, tree: Tree) -> None:
         super().__init__(K, damping, "hierarchical")
-        levels, join = [], scipy_module("linalg", K.xp.zeros(0)).block_diag
-        noises = [damping * K.xp.eye(len(node.order)) for level in tree.levels[:1] for node in level]
+        levels: list[Level] = []
+        noises: dict[int, Array] = {}
         for level in tree.levels:
-            nodes, left = zip(*threaded_map(_eliminated, list(zip(level, noises, strict=True))), strict=True)
-            noises = [join(*left[k : k + 2]) for k in range(0, len(left), 2)]
-            levels.append(list(nodes))
-        self._tree, self.entries = tree._replace(levels=levels), tree.entries
-        self._steps = [node for level in levels for node in level if len(node.rest)]
-        self._alone = damping or max((node.scale for node in self._steps), default=1.0)
+            children = to_parents(K.comm, noises, level.owners) if levels else None
+            with K.comm.together():
+                done = threaded_map(
+                    partial(_eliminated, level.nodes, children, damping, K.xp), level.stacks, K.xp
+                )
+            noises = {number: noise for _, left in done for number, noise in left.items()}
+            levels.append(level._replace(stacks=[stack for stack, _ in done]))
+        self._tree, self.entries, self._alone = (
+            tree._replace(levels=levels),
+            tree.entries,
+            damping or tree.scale or 1.0,
+        )
+        own = sum(
+            float(K.xp.log(stack.remainder.pivots())[stack.rest < K.shape[0]].sum())
+            for level in levels
+            for stack in level.stacks
+            if stack.rest.size
+        )
+        self._logdet = sum(K.comm.gather(own)) + len(tree.zeros) * math.log(self._alone)
+        self._exchanges = [_exchange(level, K.comm.rank) if K.comm.size > 1 else None for level in levels]
 
     @property
     def ranks(self) -> list[list[int]]:
         """The size of each node's skeleton, from the leaves up."""
-        return [[len(node.skeleton) for node in level] for level in self._tree.levels]
+        return [[len(node.skeleton) for node in level.nodes] for level in self._tree.levels]
 
     def _product(self, vectors: Array) -> Array:
-        x = vectors.copy()
-        for node in self._steps:
-            x[node.skeleton] += node.regression.T @ x[node.rest]
-            x[node.rest] = node.remainder.product(x[node.rest] + node.gain.T @ x[node.skeleton])
-        x[self._tree.zeros] *= self._alone
+        x = self._extended(vectors, self._alone)
+        for node in self._sweep(x):
+            x[node.skeleton] += node.regression.mT @ x[node.rest]
+            x[node.rest] = node.remainder.product(x[node.rest] + node.gain.mT @ x[node.skeleton])
         return self._restored(x)
 
     def _solve(self, vectors: Array) -> Array:
-        x = vectors.copy()
-        for node in self._steps:
-            rest = x[node.rest] - node.regression @ x[node.skeleton]
-            x[node.skeleton] -= node.gain @ rest
-            x[node.rest] = node.remainder.solve(rest)
-        x[self._tree.zeros] /= self._alone
-        for node in reversed(self._steps):
-            x[node.rest] -= node.gain.T @ x[node.skeleton]
-            x[node.skeleton] -= node.regression.T @ x[node.rest]
-        return x
+        x = self._extended(vectors, 1 / self._alone)
+        for node in self._sweep(x):
+            skeleton = x[node.skeleton]
+            rest = x[node.rest] - node.regression @ skeleton
+            x[node.skeleton], x[node.rest] = skeleton - node.gain @ rest, node.remainder.solve(rest)
+        for node in self._sweep(x, downwards=True):
+            skeleton = x[node.skeleton]
+            rest = x[node.rest] - (skeleton.mT @ node.gain).mT
+            x[node.skeleton], x[node.rest] = skeleton - (rest.mT @ node.regression).mT, rest
+        return x[:-1]
 
     def _draw(self, rng: np.random.Generator, count: int) -> Array:
-        x = gaussian(self.matrix, rng, self.shape[0], count)
-        for node in self._steps:
+        x = self._extended(gaussian(self.matrix, rng, self.shape[0], count), math.sqrt(self._alone))
+        for node in self._sweep(x):
             x[node.rest] = node.remainder.color(x[node.rest])
-        x[self._tree.zeros] *= math.sqrt(self._alone)
         return self._restored(x)
 
     def _restored(self, x: Array) -> Array:
         """M⁻¹x, in place."""
-        for node in reversed(self._steps):
+        for node in self._sweep(x, downwards=True):
             x[node.skeleton] += node.gain @ x[node.rest]
             x[node.rest] += node.regression @ x[node.skeleton]
+        return x[:-1]
+
+    def _extended(self, vectors: Array, factor: float) -> Array:
+        """A copy with a row of zeros for the padding, and with the rows of K's zero columns multiplied."""
+        x = self.matrix.xp.zeros((len(vectors) + 1, vectors.shape[1]))
+        x[:-1] = vectors
+        x[self._tree.zeros] *= factor
         return x
+
+    def _sweep(self, x: Array, downwards: bool = False) -> Iterator[Stack]:
+        """This rank's nodes, level by level. After each level, the ranks share what they wrote to x."""
+        for level, exchange in list(zip(self._tree.levels, self._exchanges, strict=True))[
+            :: -1 if downwards else 1
+        ]:
+            yield from (stack for stack in level.stacks if stack.rest.size)
+            if exchange is not None:
+                written, foreign = exchange
+                x[foreign] = 0
+                x[written] = self.matrix.comm.sum(x[written])
 
     def _redamped(self, damping: float) -> "Hierarchical":
         return Hierarchical(self.matrix, damping, self._tree)
 
     def logdet(self) -> float:
-        alone = len(self._tree.zeros) * math.log(self._alone)
-        return alone + sum(node.remainder.logdet() for node in self._steps)
+        return self._logdet
 
     @property
     def nbytes(self) -> int:
-        return self._tree.zeros.nbytes + sum(node.nbytes for level in self._tree.levels for node in level)
+        return self._tree.zeros.nbytes + sum(
+            sum(node.order.nbytes for node in level.nodes) + sum(stack.nbytes for stack in level.stacks)
+            for level in self._tree.levels
+        )
 
     def __str__(self) -> str:
         lines = [
             repr(self),
             f"{'level':>5} {'nodes':>6} {'indices':>9} {'mean rank':>10} {'max rank':>9} {'memory':>9}",
         ]
-        for height, (level, ranks) in enumerate(zip(self._tree.levels, self.ranks, strict=True)):
-            indices, memory = sum(len(node.order) for node in level), sum(node.nbytes for node in level)
+        for height, ((nodes, *_), ranks) in enumerate(zip(self._tree.levels, self.ranks, strict=True)):
+            indices = sum(len(node.order) for node in nodes)
+            memory = sum(8 * len(node.rest) * (len(node.rest) + 2 * len(node.skeleton)) for node in nodes)
             lines.append(
-                f"{height:>5} {len(level):>6} {indices:>9,} {np.mean(ranks):>10.0f} {max(ranks):>9} "
+                f"{height:>5} {len(nodes):>6} {indices:>9,} {np.mean(ranks):>10.0f} {max(ranks):>9} "
                 f"{format_bytes(memory):>9}"
             )
         share = self.entries / self.shape[0] ** 2
         return "\n".join([*lines, f"{len(self._tree.zeros):,} zero columns; read {share:.1%} of K's entries"])
 
 
-def _eliminated(work: tuple[Node, Array]) -> tuple[Node, Array]:
-    """The node with D factorised and its gain, and the noise that it leaves on its skeleton."""
-    node, rank, T = work[0], len(work[0].skeleton), work[0].regression
-    noise = work[1][np.ix_(node.order, node.order)]
-    if not len(node.rest):
-        return node, noise
-    kept, shared = noise[:rank, :rank], noise[:rank, rank:]
-    coupling = shared - kept @ T.T
-    added = noise[rank:, rank:] - shared.T @ T.T - T @ coupling
-    S = node.remainder
-    factor = S.refactored(added) if isinstance(S, Cholesky) else Cholesky(S, added, node.scale)
-    whitened = factor.whiten(coupling.T)
-    return replace(node, remainder=factor, gain=factor.solve(coupling.T).T), kept - whitened.T @ whitened
+def _exchange(level: Level, rank: int) -> tuple[Array, Array] | None:
+    """The indices to which a level writes, and those of them that belong to other ranks."""
+    steps = [(node, owner) for node, owner in zip(level.nodes, level.owners, strict=True) if len(node.rest)]
+    if not steps:
+        return None
+    written = np.concatenate([side for node, _ in steps for side in (node.skeleton, node.rest)])
+    return written, written[
+        np.repeat([owner != rank for _, owner in steps], [len(node.order) for node, _ in steps])
+    ]
+
+
+def _eliminated(
+    nodes: list[Node], children: dict[int, list[Array]] | None, damping: float, xp: Any, stack: Stack
+) -> tuple[Stack, dict[int, Array]]:
+    """The stack with D factorised and its gain, and the noise that each node leaves on its skeleton."""
+    T, (rest, rank) = stack.regression, stack.regression.shape[-2:]
+    noise = xp.zeros((len(stack.numbers), rank + rest, rank + rest))
+    if children is None:
+        noise += damping * xp.eye(rank + rest)
+    for own, number in zip(noise, stack.numbers, strict=True) if children else []:
+        places, start = np.argsort(nodes[number].order), 0
+        places[places >= len(nodes[number].skeleton)] += rank - len(nodes[number].skeleton)
+        for child in (children or {})[number]:
+            span, start = xp.asarray(places[start : start + len(child)]), start + len(child)
+            own[span[:, None], span] = child
+    noise = noise if T.ndim == 3 else noise[0]
+    kept, shared = noise[..., :rank, :rank], noise[..., :rank, rank:]
+    if rest:
+        coupling, S = shared - kept @ T.mT, stack.remainder
+        added = noise[..., rank:, rank:] - shared.mT @ T.mT - T @ coupling
+        factor = S.refactored(added) if isinstance(S, Cholesky) else Cholesky(S, added, stack.scale)
+        whitened = factor.whiten(coupling.mT)
+        gain = xp.ascontiguousarray(factor.solve(coupling.mT).mT)
+        stack, kept = replace(stack, remainder=factor, gain=gain), kept - whitened.mT @ whitened
+    sizes = (len(nodes[number].skeleton) for number in stack.numbers)
+    left = zip(stack.numbers, kept if T.ndim == 3 else [kept], sizes, strict=True)
+    return stack, {number: noise[:size, :size] for number, noise, size in left}

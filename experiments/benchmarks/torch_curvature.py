@@ -1,0 +1,71 @@
+"""Products with a ReLU classifier's Gauss-Newton matrix in plain PyTorch, on the GPU."""
+
+import torch
+
+
+class Recomputed:
+    """Each product runs the network again, in forward mode, and then in reverse. curvlinops also reruns it."""
+
+    def __init__(self, net, X):
+        self.weights = [torch.as_tensor(value).requires_grad_() for value in net.named_parameters().values()]
+        self.X = torch.as_tensor(X).to(self.weights[0].dtype)
+        self.products = torch.func.vmap(self.product)
+
+    def outputs(self, *weights):
+        x = self.X
+        for position in range(0, len(weights), 2):
+            x = torch.nn.functional.linear(x.relu() if position else x, *weights[position : position + 2])
+        return x
+
+    def product(self, v):
+        weights = tuple(weight.detach() for weight in self.weights)
+        outputs, pull_back, tangent = torch.func.vjp(
+            lambda *values: torch.func.jvp(self.outputs, values, self.split(v)), *weights, has_aux=True
+        )
+        return flat(pull_back(curved(outputs.softmax(1), tangent)))
+
+    def split(self, v):
+        pieces = v.split([weight.numel() for weight in self.weights])
+        return tuple(piece.view_as(weight) for piece, weight in zip(pieces, self.weights, strict=True))
+
+
+class KeptGraph(Recomputed):
+    """The network and its reverse pass run once. A product goes backwards through each of the two graphs."""
+
+    def __init__(self, net, X):
+        super().__init__(net, X)
+        self.logits = self.outputs(*self.weights)
+        self.probabilities, self.seed = (
+            self.logits.detach().softmax(1),
+            torch.zeros_like(self.logits, requires_grad=True),
+        )
+        self.pulled = torch.autograd.grad(self.logits, self.weights, self.seed, create_graph=True)
+
+    def product(self, v):
+        (tangent,) = torch.autograd.grad(self.pulled, self.seed, self.split(v), retain_graph=True)
+        return flat(
+            torch.autograd.grad(
+                self.logits, self.weights, curved(self.probabilities, tangent), retain_graph=True
+            )
+        )
+
+
+def curved(p, tangent):
+    return p * (tangent - (p * tangent).sum(1, keepdim=True)) / len(p)
+
+
+def flat(pieces):
+    return torch.cat([piece.reshape(-1) for piece in pieces])
+
+
+def conjugate_gradients(product, b, damping, rtol):
+    """The solution and the iterations. The host looks at the residual only every tenth time."""
+    x, r, direction, energy = torch.zeros_like(b), b.clone(), b.clone(), b @ b
+    for iteration in range(1, 20_001):
+        image = product(direction) + damping * direction
+        length = energy / (direction @ image)
+        x, r, previous = x + length * direction, r - length * image, energy
+        direction = r + (energy := r @ r) / previous * direction
+        if iteration % 10 == 0 and energy <= rtol**2 * (b @ b):
+            break
+    return x, iteration

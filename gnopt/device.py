@@ -1,0 +1,60 @@
+"""Choosing a GPU, and what to say when its memory runs out."""
+
+import functools
+import importlib
+import socket
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gnopt.checks import one_of
+from gnopt.errors import BudgetError, DeviceError
+from gnopt.parallel import communicator
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_EXTRA = "install gnopt's 'cuda12' or 'cuda13' extra, whichever matches the driver"
+
+
+def use_device(device: str = "cuda", comm: Any = None) -> Any:
+    """The array module for ``"cpu"`` or ``"cuda"``: NumPy or CuPy. Without a GPU, ``"cuda"`` is an error.
+
+    With ``comm``, the ranks of each node take its visible GPUs in turn. That is collective.
+    """
+    if one_of(device, ("cpu", "cuda"), "device") == "cpu":
+        return np
+    ranks, host = communicator(comm), socket.gethostname()
+    local_rank = ranks.gather(host)[: ranks.rank].count(host)
+    with ranks.together():
+        try:
+            cupy = importlib.import_module("cupy")
+        except ImportError:
+            raise DeviceError(f"a GPU was asked for, but CuPy cannot be imported; {_EXTRA}") from None
+        try:
+            count = cupy.cuda.runtime.getDeviceCount()
+        except RuntimeError as error:
+            raise DeviceError(f"a GPU was asked for, but CuPy finds none ({error}); {_EXTRA}") from None
+        if ranks.size > 1:
+            cupy.cuda.Device(local_rank % count).use()
+    return cupy
+
+
+def limited_by(budget: str) -> Callable[[Function], Function]:
+    """Make a function that runs out of memory, on the host or a device, name the budget to lower."""
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except BudgetError:
+                raise
+            except MemoryError as error:
+                cause = str(error).rstrip(".") or "out of memory"
+            # Raised out here, the error holds no frames, and so none of the arrays that filled the memory.
+            raise BudgetError(f"{cause}; lower {budget}")
+
+        return guarded  # type: ignore[return-value]
+
+    return decorate

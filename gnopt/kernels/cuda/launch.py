@@ -1,0 +1,35 @@
+"""Compile and start a kernel from one of the .cu files in this folder."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from gnopt.backend import namespace
+
+THREADS = 256
+
+_C_TYPES = {"float32": "float", "float64": "double", "int32": "int", "int64": "long long"}
+
+
+def launch(kernel: str, blocks: tuple[int, ...], *arguments: Any, shared: int = 0, **constants: Any) -> None:
+    """Run ``"file.function"`` with ``shared`` bytes a block. Constants, dtypes too, become macros.
+
+    Arrays arrive as pointers, None as a null pointer, an int as ``long long`` and a float as ``double``.
+    """
+    if all(blocks):
+        compiled = _compiled(namespace(*arguments), kernel, shared, tuple(constants.items()))
+        compiled(blocks, (THREADS,), arguments, shared_mem=shared)
+
+
+def blocks_for(threads: int) -> tuple[int]:
+    return (-(-threads // THREADS),)
+
+
+@cache
+def _compiled(cupy: Any, kernel: str, shared: int, constants: tuple[tuple[str, Any], ...]) -> Any:
+    file, function = kernel.split(".")
+    macros = "".join(f"#define {name} {_C_TYPES.get(str(value), value)}\n" for name, value in constants)
+    compiled = cupy.RawKernel(macros + Path(__file__).with_name(f"{file}.cu").read_text(), function)
+    if shared:
+        compiled.max_dynamic_shared_size_bytes = shared
+    return compiled

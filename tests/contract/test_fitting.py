@@ -1,0 +1,67 @@
+"""Training, factorisation and least squares on the device take the host's steps."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import gnopt
+from tests.contract.checks import assert_close, device_sparse, fetched
+from tests.oracles import LOSSES, mlp, targets_for
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("options", [{}, {"batch_size": 20, "weight_decay": 1e-3, "method": "kronecker"}])
+def test_training_with_a_checkpoint(loss, options, xp, rng, tmp_path):
+    net, X, y = (
+        mlp(5, 7, 3, activation=gnopt.nn.Tanh),
+        rng.standard_normal((40, 5)),
+        targets_for(loss, 40, 3, rng),
+    )
+    host = gnopt.train(net, X, y, loss, max_iterations=4, validation=(X[:9], y[:9]), **options)
+    X, y = xp.asarray(X), xp.asarray(y)
+    for limit in (2, 4):
+        run = gnopt.train(
+            net,
+            X,
+            y,
+            loss,
+            max_iterations=limit,
+            validation=(X[:9], y[:9]),
+            checkpoint=tmp_path / "run",
+            **options,
+        )
+    assert run.loss == pytest.approx(host.loss, rel=1e-4)
+    assert_close(run.network.parameters, host.network.parameters, 1e-3)
+    assert_close(run.best_network.parameters, host.best_network.parameters, 1e-3)
+
+
+def test_training_in_float32_converges(xp, rng):
+    X = rng.standard_normal((40, 5))
+    run = gnopt.train(mlp(5, 1, dtype=np.float32), xp.asarray(X), xp.asarray(X @ np.arange(5) + 2))
+    assert run.success
+    assert run.network.dtype == np.float32
+    assert_close(run.network.parameters, [0, 1, 2, 3, 4, 2], 1e-4)
+
+
+@pytest.mark.parametrize(("loss", "biases"), [("squared", True), ("logistic", False), ("poisson", False)])
+def test_factorization(loss, biases, xp, rng):
+    ratings, cells = scipy.sparse.random_array((14, 11), density=0.6, rng=rng), (np.arange(11), np.arange(11))
+    options = {
+        "biases": biases,
+        "regularization": 0.1,
+        "max_iterations": 3,
+        "weights": 1 + rng.random((14, 11)),
+    }
+    host, low = (
+        gnopt.factorize(given, 2, loss, **options) for given in (ratings, device_sparse(ratings, "coo"))
+    )
+    assert low.loss == pytest.approx(host.loss, rel=1e-6)
+    assert_close(low.predict(*map(xp.asarray, cells)), host.predict(*cells), 1e-5)
+    assert_close(abs(low.matrix[:9, :]), abs(host.matrix[:9, :]), 1e-5)
+
+
+def test_a_dense_matrix_with_gaps_chooses_its_own_penalty(xp, rng):
+    whole = np.outer(1 + rng.random(12), 1 + rng.random(10))
+    low = gnopt.factorize(xp.asarray(np.where(rng.random(whole.shape) < 0.2, np.nan, whole)), 1)
+    np.testing.assert_allclose(fetched(low.U @ low.V.T), whole, rtol=1e-4)
+    assert not fetched(low.row_offsets).any()

@@ -1,0 +1,97 @@
+"""Every solver with every kind of matrix on the device, against dense answers."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+
+import gnopt
+from gnopt import nn
+from gnopt.solvers.methods import METHODS
+from tests.contract.checks import assert_close, device_operator, device_sparse, fetched
+from tests.oracles import dense_gauss_newton, mlp
+from tests.solvers.test_every_solver import GIVEN, jacobian
+
+NETWORKS = {
+    "network": mlp(12, 10, 3),
+    "autoencoder": mlp(12, 4, 20, last=nn.Sigmoid),
+    "float32": mlp(12, 10, 3, dtype=np.float32),
+}
+
+
+def problem(kind, case, xp):
+    if kind in NETWORKS:
+        X = np.random.default_rng(0).standard_normal((16, 12)) * (np.arange(12) > 1) * (case != "zero")
+        return gnopt.gauss_newton(NETWORKS[kind], xp.asarray(X)), dense_gauss_newton(NETWORKS[kind], X)
+    J = jacobian(case)
+    dense = J.T @ J
+    makers = {
+        "array": lambda: xp.asarray(dense),
+        "sparse": lambda: device_sparse(scipy.sparse.csr_array(dense)),
+        "operator": lambda: device_operator(xp.asarray(dense)),
+        "entries": lambda: gnopt.from_entries(lambda i, j: xp.asarray(dense)[np.ix_(i, j)], len(dense)),
+        "jacobian": lambda: gnopt.from_jacobian(xp.asarray(J)),
+        "sparse jacobian": lambda: gnopt.from_jacobian(device_sparse(scipy.sparse.csr_array(J))),
+        "operator jacobian": lambda: gnopt.from_jacobian(device_operator(xp.asarray(J))),
+    }
+    return makers[kind](), dense
+
+
+@pytest.mark.parametrize(
+    ("kind", "case"),
+    [
+        (kind, "zero columns")
+        for kind in [*NETWORKS, *GIVEN, "jacobian", "sparse jacobian", "operator jacobian"]
+    ]
+    + [("jacobian", case) for case in ("tall", "zero", "order 1")],
+)
+def test_solves_and_approximations(kind, case, xp, rng, monkeypatch):
+    monkeypatch.setattr("gnopt.solvers.bands._ALONE", 40)
+    K, dense = problem(kind, case, xp)
+    damped, b = dense + 0.05 * np.eye(len(dense)), rng.standard_normal((len(dense), 2))
+    unfit = (["kronecker", "units"] if kind not in NETWORKS else []) + (
+        ["rows", "sampled"] if kind in GIVEN else []
+    )
+    for method in ["auto", *(name for name in METHODS if name not in unfit)]:
+        P = gnopt.approximate(K, damping=0.5, method=method, rank=24).with_damping(0.05)
+        explicit = fetched(P @ xp.eye(len(dense)))
+        assert_close(P.solve(explicit), np.eye(len(dense)), 1e-7)
+        assert P.logdet() == pytest.approx(np.linalg.slogdet(explicit)[1], rel=1e-8)
+        error = np.linalg.norm(explicit - damped) / np.linalg.norm(damped)
+        assert error / 2 - 1e-9 <= P.error <= 2 * error + 1e-9
+        draws = fetched(P.sample(40))
+        assert np.mean(draws * np.linalg.solve(explicit, draws)) == pytest.approx(
+            1, abs=1 / len(dense) ** 0.5
+        )
+        x = fetched(gnopt.solve(K, xp.asarray(b), damping=0.05, preconditioner=P).x)
+        assert (np.linalg.norm(b - damped @ x, axis=0) <= 1e-6 * np.linalg.norm(b, axis=0)).all(), method
+    estimate = gnopt.logdet(K, damping=0.05, method="low_rank", max_bytes=8e4)
+    assert estimate.value == pytest.approx(np.linalg.slogdet(damped)[1], abs=5 * estimate.error + 1e-8)
+    values, vectors = map(fetched, gnopt.eigenpairs(K, 1))
+    np.testing.assert_allclose(
+        dense @ vectors, vectors * np.linalg.eigvalsh(dense)[-1], atol=1e-9 * values[0]
+    )
+
+
+def test_lanczos_and_units_with_many_inputs(xp, rng):
+    net, X = mlp(140, 2, 3), rng.standard_normal((30, 140))
+    K, dense = gnopt.gauss_newton(net, xp.asarray(X)), dense_gauss_newton(net, X)
+    assert_close(gnopt.eigenpairs(K, 3)[0], np.linalg.eigvalsh(dense)[:-4:-1])
+    host = gnopt.approximate(gnopt.gauss_newton(net, X), damping=0.1, method="units")
+    assert_close(
+        gnopt.approximate(K, damping=0.1, method="units").solve(dense[0]), host.solve(dense[0]), 1e-8
+    )
+
+
+def test_an_indefinite_or_asymmetric_matrix_is_refused(xp):
+    with pytest.raises(gnopt.InputError, match="not positive semidefinite"):
+        gnopt.solve(xp.asarray([[1.0, 2], [2, 1]]), xp.ones(2), damping=0.1, method="direct")
+    lopsided = np.array([[1.0, 2], [0, 1]])
+    for K in (xp.asarray(lopsided), device_sparse(scipy.sparse.csr_array(lopsided))):
+        with pytest.raises(gnopt.InputError, match=r"not symmetric: K\[0, 1\] is 2"):
+            gnopt.solve(K, xp.ones(2), damping=0.1)
+
+
+def test_a_hierarchy_keeps_to_its_budget(xp):
+    x = xp.asarray(np.linspace(0, 30, 700) ** 1.5)
+    K = gnopt.from_entries(lambda i, j: xp.exp(-(abs(x[i, None] - x[j]) ** 2)), 700)
+    assert gnopt.approximate(K, damping=1e-3, max_bytes=4e5).nbytes <= 4e5

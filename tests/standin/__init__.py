@@ -1,0 +1,113 @@
+"""A stand-in for CuPy on a machine without a GPU.
+
+Its arrays refuse to become NumPy's or to mix with them, it has only functions that CuPy has, and it runs the
+real CUDA sources on the CPU. It notes every copy to the host.
+"""
+
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import scipy.linalg
+import scipy.special
+
+from tests.standin import arrays, sparse
+from tests.standin.arrays import Ufunc, lifted, ndarray, uploading
+from tests.standin.kernels import RawKernel
+
+FUNCTIONS = """
+    all allclose any argmax argmin argsort array_equal ascontiguousarray atleast_1d average bincount broadcast_to
+    clip concatenate copy copyto count_nonzero cumsum diag diagonal diff dot einsum empty empty_like expand_dims
+    eye flatnonzero flip full full_like hstack isclose max may_share_memory mean min moveaxis nonzero ones
+    ones_like outer pad ravel reshape searchsorted sort split squeeze stack sum swapaxes take tensordot transpose
+    tri tril where zeros zeros_like arange
+""".split()
+LINALG = "cholesky det eigh inv norm qr solve svd".split()
+SPECIAL = "digamma erf erfc expit gamma gammaln log_expit ndtr psi xlogy".split()
+UFUNCS = [
+    name
+    for name, value in vars(np).items()
+    if isinstance(value, np.ufunc) and name not in ("isnat", "matvec", "spacing", "vecdot", "vecmat")
+]
+
+
+class Device:
+    id, pci_bus_id, mem_info = 0, "0000:00:00.0", (1 << 31, 1 << 31)
+
+    def __init__(self, number=None):
+        self.attributes = {"MultiProcessorCount": 2, "MaxSharedMemoryPerBlockOptin": 227 * 1024}
+        self.id = Device.id if number is None else number
+
+    def use(self):
+        Device.id = self.id
+
+
+def _module(name, **content):
+    vars(module := ModuleType(name)).update(content)
+    return module
+
+
+def _solve_triangular(a, b, *settings, **options):
+    if a.ndim == 2:
+        return scipy.linalg.solve_triangular(a, b, *settings, **options)
+    return np.stack([_solve_triangular(*pair, *settings, **options) for pair in zip(a, b, strict=True)])
+
+
+def _cholesky(a):
+    """Like CuPy's, it says nothing of a failure unless ``cupyx.errstate`` asks."""
+    try:
+        return np.linalg.cholesky(a)
+    except np.linalg.LinAlgError:
+        if arrays.STATE.linalg == "raise":
+            raise
+        return np.tril(a)
+
+
+cupy = _module(
+    "cupy",
+    **{name: lifted(getattr(np, name)) for name in FUNCTIONS},
+    **{name: Ufunc(getattr(np, name)) for name in UFUNCS},
+    **{
+        name: lambda *values, name=name: getattr(np, name)(*arrays.bare(values, True))
+        for name in ("ndim", "result_type", "shape", "size")
+    },
+    ndarray=ndarray,
+    array=uploading(np.array),
+    asarray=uploading(np.asarray),
+    linalg=SimpleNamespace(
+        **{name: lifted(getattr(np.linalg, name)) for name in LINALG} | {"cholesky": lifted(_cholesky)}
+    ),
+    lib=SimpleNamespace(
+        stride_tricks=SimpleNamespace(sliding_window_view=lifted(np.lib.stride_tricks.sliding_window_view))
+    ),
+    cuda=SimpleNamespace(
+        Device=Device,
+        runtime=SimpleNamespace(getDeviceCount=lambda: 2),
+        get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
+    ),
+    RawKernel=RawKernel,
+    __version__="stand-in",
+    standin=arrays.STATE,
+)
+special = _module(
+    "cupyx.scipy.special",
+    **{name: Ufunc(getattr(scipy.special, name)) for name in SPECIAL},
+    polygamma=lifted(scipy.special.polygamma),
+)
+MODULES = {
+    module.__name__: module
+    for module in (
+        cupy,
+        special,
+        _module("cupyx", errstate=arrays.errstate),
+        _module("cupyx.scipy.linalg", solve_triangular=lifted(_solve_triangular)),
+        _module(
+            "cupyx.scipy.sparse", issparse=lambda value: isinstance(value, sparse.Sparse), **sparse.FORMATS
+        ),
+        _module(
+            "cupyx.scipy.sparse.linalg",
+            aslinearoperator=lambda operator: operator,
+            LinearOperator=sparse.LinearOperator,
+        ),
+    )
+}
+"""To be put into ``sys.modules``."""

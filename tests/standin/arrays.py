@@ -1,0 +1,175 @@
+"""The stand-in's array: a NumPy array behind CuPy's rules."""
+
+import sys
+import threading
+from contextlib import contextmanager
+from functools import reduce
+from types import SimpleNamespace
+
+import numpy as np
+
+STATE = SimpleNamespace(linalg="ignore", downloads=[], launches=0)
+"""``downloads`` has the size of each float array copied to the host, and ``launches`` counts operations."""
+
+
+@contextmanager
+def errstate(linalg):
+    before, STATE.linalg = STATE.linalg, linalg
+    try:
+        yield
+    finally:
+        STATE.linalg = before
+
+
+def bare(value, from_host=False):
+    if isinstance(value, ndarray):
+        return value.values
+    if isinstance(value, np.ndarray) and not from_host:
+        raise TypeError("a host array was mixed with device arrays")
+    if type(value) in (list, tuple):
+        return type(value)(bare(item, from_host) for item in value)
+    return value
+
+
+def dressed(value):
+    if isinstance(value, np.ndarray | np.generic):
+        return ndarray(np.asarray(value))
+    return (
+        (list if isinstance(value, list) else tuple)(map(dressed, value))
+        if isinstance(value, list | tuple)
+        else value
+    )
+
+
+def lifted(function, from_host=False):
+    def on_the_device(*args, **kwargs):
+        assert not threading.current_thread().name.startswith("gnopt"), "a pool's thread has another device"
+        if "initial" in kwargs or ("where" in kwargs and function is not np.copyto):
+            raise TypeError(f"CuPy's {function.__name__} takes no such keyword: {list(kwargs)}")
+        STATE.launches += 1
+        with np.errstate(all="ignore"):
+            result = function(*bare(args, from_host), **{key: bare(value) for key, value in kwargs.items()})
+        return dressed(np.asarray(result) if type(result) is bool else result)
+
+    return on_the_device
+
+
+def uploading(function):
+    def upload(value, *args, **kwargs):
+        if not isinstance(value, ndarray):
+            return ndarray(np.array(function(bare(value, True), *args, **kwargs)))
+        result = lifted(function)(value, *args, **kwargs)
+        return value if result.values is value.values else result
+
+    return upload
+
+
+class Ufunc:
+    """Results are row-major, whatever the operands are."""
+
+    def __init__(self, ufunc):
+        self._ufunc, self.name = ufunc, f"cupy_{ufunc.__name__}"
+
+    def __call__(self, *args, **kwargs):
+        for operand in args:
+            if hasattr(operand, "__cupy_override_elementwise_kernel__"):
+                return operand.__cupy_override_elementwise_kernel__(self, *args, **kwargs)
+        result = lifted(self._ufunc)(*args, order="C", **kwargs)
+        return args[-1] if len(args) > self._ufunc.nin else result
+
+    def at(self, array, index, values):
+        self._ufunc.at(bare(array), bare(index, True), bare(values))
+
+
+class ndarray:
+    __module__ = "cupy"
+    __slots__ = ("__weakref__", "values")
+    __hash__ = None
+
+    def __init__(self, values):
+        assert values.dtype.kind in "biuf", f"CuPy has no {values.dtype}"
+        self.values = values
+
+    def __getattr__(self, name):
+        if name in ("shape", "dtype", "ndim", "size", "strides", "itemsize", "nbytes", "item", "tolist"):
+            return getattr(self.values, name)
+        if name in ("T", "mT"):
+            return dressed(getattr(self.values, name))
+        if name in _METHODS:
+            return lifted(getattr(self.values, name), from_host=name == "take")
+        raise AttributeError(f"the stand-in for cupy.ndarray has no attribute {name!r}")
+
+    base = None
+    data = property(lambda self: SimpleNamespace(ptr=self.values.ctypes.data))
+    flags = property(
+        lambda self: SimpleNamespace(c_contiguous=self.values.flags["C"], f_contiguous=self.values.flags["F"])
+    )
+    __cuda_array_interface__ = property(lambda self: self.values.__array_interface__)
+
+    def astype(self, dtype, copy=True):
+        return self if not copy and self.dtype == dtype else lifted(self.values.astype)(dtype)
+
+    def get(self):
+        STATE.downloads.append(self.size if self.dtype.kind == "f" else 0)
+        return np.array(self.values, order="C")
+
+    def __array__(self, *_, **__):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed")
+
+    def __reduce__(self):
+        return ndarray, (self.get(),)
+
+    def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+        twin = vars(sys.modules["cupy"]).get(ufunc.__name__) or vars(sys.modules["cupyx.scipy.special"]).get(
+            ufunc.__name__
+        )
+        if (
+            twin is None
+            or method != "__call__"
+            or not all(isinstance(x, ndarray | np.ndarray) or np.isscalar(x) for x in inputs)
+        ):
+            return NotImplemented
+        return twin(*inputs, **kwargs)
+
+    def __array_function__(self, function, types, args, kwargs):
+        twin = reduce(
+            lambda at, name: getattr(at, name, None),
+            [*function.__module__.split(".")[1:], function.__name__],
+            sys.modules["cupy"],
+        )
+        return twin(*args, **kwargs) if twin and set(types) <= {ndarray, np.ndarray} else NotImplemented
+
+    def __getitem__(self, index):
+        return lifted(self.values.__getitem__, from_host=True)(index)
+
+    def __setitem__(self, index, value):
+        lifted(self.values.__setitem__, from_host=True)(index, bare(value))
+
+    def __len__(self):
+        return len(self.values)
+
+    def __iter__(self):
+        return map(self.__getitem__, range(len(self)))
+
+
+def _operator(ufunc, form):
+    def method(self, *other):
+        if other and getattr(other[0], "__array_ufunc__", 0) is None:
+            return NotImplemented
+        if form == "i":
+            return Ufunc(ufunc)(self, *other, self)
+        return ufunc(*other, self) if form == "r" else ufunc(self, *other)
+
+    return method
+
+
+_METHODS = """all any argmax argmin copy diagonal max mean min nonzero ravel repeat reshape squeeze sum swapaxes take
+    trace transpose""".split()
+_OPERATORS = """add:add sub:subtract mul:multiply truediv:divide floordiv:floor_divide mod:remainder pow:power
+    matmul:matmul and:bitwise_and or:bitwise_or xor:bitwise_xor lt:less le:less_equal gt:greater ge:greater_equal
+    eq:equal ne:not_equal neg:negative abs:absolute invert:invert""".split()
+for _operation, _name in (pair.split(":") for pair in _OPERATORS):
+    for _form in ("", "r", "i"):
+        setattr(ndarray, f"__{_form}{_operation}__", _operator(getattr(np, _name), _form))
+for _name in ("__bool__", "__float__", "__int__", "__format__", "__str__", "__repr__"):
+    setattr(ndarray, _name, lambda self, *args, name=_name: getattr(self.values, name)(*args))

@@ -1,0 +1,49 @@
+"""``RawKernel`` on the CPU: the CUDA source is compiled as C++, and its threads take turns."""
+
+import ctypes
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.standin.arrays import STATE, ndarray
+
+
+class RawKernel:
+    max_dynamic_shared_size_bytes = 48 * 1024
+
+    def __init__(self, code, name):
+        source = Path(__file__).with_name("threads.cpp").read_text() + f"{code}\nLAUNCHER({name})\n"
+        self._has_barriers = "__syncthreads" in code or "__shfl" in code
+        with tempfile.TemporaryDirectory() as folder:
+            command = [
+                "g++",
+                "-xc++",
+                "-std=c++17",
+                "-shared",
+                "-fPIC",
+                "-U_FORTIFY_SOURCE",
+                "-",
+                "-o",
+                f"{folder}/k.so",
+            ]
+            try:
+                subprocess.run(command, input=source, text=True, check=True, timeout=120)
+            except FileNotFoundError:
+                pytest.skip("the stand-in for a GPU needs g++")
+            self._library = ctypes.CDLL(f"{folder}/k.so")
+
+    def __call__(self, blocks, threads, arguments, shared_mem=0):
+        assert shared_mem <= self.max_dynamic_shared_size_bytes
+        STATE.launches += 1
+        values = list(map(_as_c, arguments))
+        addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        count = self._library.launch(*(*blocks, 1)[:2], *threads, self._has_barriers, len(values), addresses)
+        assert count == len(values), f"the kernel takes {count} arguments"
+
+
+def _as_c(argument):
+    if argument is None or isinstance(argument, ndarray):
+        return ctypes.c_void_p(None if argument is None else argument.data.ptr)
+    return {int: ctypes.c_longlong, float: ctypes.c_double}[type(argument)](argument)
