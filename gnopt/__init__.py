@@ -16,6 +16,7 @@ from gnopt.errors import (
 from gnopt.matrices.explicit import from_entries
 from gnopt.matrices.from_jacobian import from_jacobian
 from gnopt.matrices.sharded_products import RowShard, ShardedProducts
+from gnopt.matrices.store.hmlp import export_hmlp
 from gnopt.matrices.store.reader import open_jacobian
 from gnopt.matrices.store.writer import write_jacobian
 from gnopt.nn.curvature.gauss_newton import gauss_newton
@@ -44,6 +45,7 @@ __all__ = [
     "approximate",
     "autodiff",
     "eigenpairs",
+    "export_hmlp",
     "factorize",
     "from_entries",
     "from_jacobian",

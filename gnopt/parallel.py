@@ -1,7 +1,8 @@
 """The one wrapper around MPI. Serial use never imports mpi4py."""
 
 import ctypes
-import os
+import importlib
+import pickle
 import socket
 import sys
 import time
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from gnopt import launcher
 from gnopt.backend import Array, namespace, to_host
 from gnopt.errors import GnoptError, InputError, ParallelError
 from gnopt.threads import limit_threads, threaded_map
@@ -24,15 +26,15 @@ MESSAGE_BYTES = 1 << 28
 
 _GRACE_SECONDS = 2
 
-# SLURM_NTASKS is no guide: it is also set for a plain `python` in a batch script.
-_LAUNCHER_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
-
 
 class Communicator:
-    """The collective calls that gnopt needs, over an mpi4py communicator or over this process alone."""
+    """The collective calls that gnopt needs, over an mpi4py communicator or over this process alone.
+
+    ``array_bytes`` counts the bytes of the arrays that were summed or broadcast.
+    """
 
     def __init__(self, comm: Any = None) -> None:
-        self._comm = comm
+        self._comm, self.array_bytes = comm, 0
         self.rank: int = 0 if comm is None else comm.Get_rank()
         self.size: int = 1 if comm is None else comm.Get_size()
 
@@ -41,8 +43,17 @@ class Communicator:
         return [value] if self.size == 1 else self._comm.allgather(value)
 
     def exchange(self, parcels: list[Value]) -> list[Value]:
-        """Send ``parcels[k]`` to rank k, and get one from each rank."""
-        return parcels if self.size == 1 else self._comm.alltoall(parcels)
+        """Send ``parcels[k]`` to rank k, and get one from each rank. They may have any size."""
+        if self.size == 1:
+            return parcels
+        sent = [b"" if rank == self.rank else pickle.dumps(parcel, 5) for rank, parcel in enumerate(parcels)]
+        arrived, step = [bytearray() for _ in parcels], max(1, MESSAGE_BYTES // self.size)
+        for start in range(0, self._largest(max(map(len, sent))), step):
+            for so_far, piece in zip(
+                arrived, self._comm.alltoall([whole[start : start + step] for whole in sent]), strict=True
+            ):
+                so_far += piece
+        return [pickle.loads(whole) if whole else parcels[self.rank] for whole in arrived]
 
     def merge(self, entries: dict[Any, Value]) -> dict[Any, Value]:
         """The union of every rank's small dictionary."""
@@ -50,7 +61,13 @@ class Communicator:
 
     def decide(self, value: Any, root: int = 0) -> Any:
         """One rank's Python value, so that rounding can never send ranks down different branches."""
-        return value if self.size == 1 else self._comm.bcast(value, root)
+        if self.size == 1:
+            return value
+        whole = pickle.dumps(value, 5) if self.rank == root else b""
+        length, first = self._comm.bcast((len(whole), whole[:MESSAGE_BYTES]), root)
+        starts = range(MESSAGE_BYTES, length, MESSAGE_BYTES)
+        others = [self._comm.bcast(whole[start : start + MESSAGE_BYTES], root) for start in starts]
+        return value if self.rank == root else pickle.loads(b"".join([first, *others]))
 
     def sum(self, array: Array) -> Array:
         """The sum of the ranks' arrays."""
@@ -73,10 +90,12 @@ class Communicator:
         """``[function(item) for item in items]`` on every rank, with each item computed on only one."""
         with self.together():
             mine = threaded_map(function, items[self.share(len(items))], xp)
-        return [value for theirs in self.gather(mine) for value in theirs]
+        return [value for theirs in self.exchange([mine] * self.size) for value in theirs]
 
     def require_same(self, **settings: Any) -> None:
         """Refuse, on every rank, small Python values that differ between ranks."""
+        if not self._largest(self.decide(settings) != settings):
+            return
         everyones = self.gather(settings)
         for rank, theirs in enumerate(everyones):
             for name in settings:
@@ -99,13 +118,25 @@ class Communicator:
         failure = None
         try:
             yield
-        except (GnoptError, OSError) as error:
+        except Exception as error:
+            if self.size == 1:
+                raise
             failure = error
-        for rank, theirs in enumerate(self.gather(failure)):
-            if theirs is not None:
-                if self.size > 1 and isinstance(theirs, GnoptError):
-                    theirs.args = (f"on rank {rank}: {theirs}",)
-                raise theirs
+        if (rank := self.size - self._largest(self.size - self.rank if failure else 0)) < self.size:
+            is_plain = isinstance(failure, GnoptError | OSError)
+            shared = self.decide(
+                failure if is_plain else ParallelError(f"{type(failure).__name__}: {failure}"), rank
+            )
+            if isinstance(shared, GnoptError):
+                shared.args = (f"on rank {rank}: {shared}",)
+            raise shared from failure if failure is not shared else None
+
+    def _largest(self, number: int) -> int:
+        """Unlike ``gather``, its cost hardly grows with the number of ranks."""
+        if self.size > 1:
+            self._comm.Allreduce(_mpi().IN_PLACE, found := np.array([number], np.int64), _mpi().MAX)
+            return int(found[0])
+        return number
 
     def _in_pieces(self, array: Array, in_place: Callable[[Array], None]) -> Array:
         if self.size == 1:
@@ -113,6 +144,7 @@ class Communicator:
         xp = namespace(array)
         is_direct = xp is not np and _is_cuda_aware()
         staged = array.copy(order="C") if is_direct else np.array(to_host(array), order="C")
+        self.array_bytes += staged.nbytes
         flat, step = staged.reshape(-1), max(1, MESSAGE_BYTES // staged.itemsize)
         for start in range(0, flat.size, step):
             if is_direct:  # MPI knows nothing of the kernels that are still under way.
@@ -132,9 +164,13 @@ def communicator(comm: Any) -> Communicator:
     _require_one_world()
     wrapped = Communicator(comm)
     host = socket.gethostname()
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-    rivals = sum(name == host and bool(cores & theirs) for name, theirs in wrapped.gather((host, cores)))
-    limit_threads(max(1, len(cores) // rivals))
+    cores = launcher.visible_cores()
+    neighbours = [theirs for name, theirs in wrapped.gather((host, cores)) if name == host]
+    limit_threads(
+        launcher.allotted_threads(sum(bool(cores & theirs) for theirs in neighbours), len(neighbours))
+    )
+    if wrapped.size > 1:
+        _abort_on_uncaught_errors()
     return wrapped
 
 
@@ -142,7 +178,11 @@ class Job:
     """All the ranks that a launcher started, or this process alone, without loading MPI."""
 
     def __init__(self) -> None:
-        self.comm = communicator(_world() if _launched_size() > 1 else None)
+        if (size := launcher.launched()[0]) > 1:
+            _start()
+        else:
+            limit_threads(launcher.allotted_threads(1, 1))
+        self.comm = communicator(_world() if size > 1 else None)
         self._failures = _world().Dup() if self.comm.size > 1 else None
 
     def fail(self, message: str) -> None:
@@ -160,10 +200,37 @@ class Job:
         if alone:
             time.sleep(0.2)  # The launcher drops output that it has not yet forwarded.
             _world().Abort(1)
+        if self._failures is not None:
+            self._failures.Barrier()  # Under srun -K1, the first rank to leave ends the one that reports.
 
 
-def _launched_size() -> int:
-    return next((int(os.environ[name]) for name in _LAUNCHER_SIZES if name in os.environ), 1)
+def _start() -> None:
+    """Start MPI. Under the wrong launcher that aborts with no useful word, so the remedy goes out first."""
+    importlib.import_module("mpi4py").rc(initialize=False, finalize=True)
+    library = _mpi().Get_library_version()
+    if not _mpi().Is_initialized():
+        if not launcher.suits(library):
+            if launcher.launched()[1] == 0:
+                name = " ".join(library.split()[:3]).rstrip(",")
+                print(
+                    f"gnopt: this launcher seldom suits {name}; if MPI fails to start, {launcher.REMEDY}",
+                    file=sys.stderr,
+                    flush=True,
+                )
+            time.sleep(_GRACE_SECONDS)
+        _mpi().Init_thread(_mpi().THREAD_FUNNELED)
+
+
+@cache
+def _abort_on_uncaught_errors() -> None:
+    """A rank that ends alone would otherwise leave the others waiting until the time limit."""
+    report = sys.excepthook
+
+    def report_and_abort(*error: Any) -> None:
+        report(*error)
+        importlib.import_module("mpi4py.run").set_abort_status(1)
+
+    sys.excepthook = report_and_abort
 
 
 @cache
@@ -188,9 +255,6 @@ def _mpi() -> Any:
 
 
 def _require_one_world() -> None:
-    launched, found = _launched_size(), _world().Get_size()
+    launched, found = launcher.launched()[0], _world().Get_size()
     if launched > 1 and launched != found:
-        raise ParallelError(
-            f"the launcher started {launched} ranks, but MPI sees {found}; use the mpiexec of the MPI that "
-            "mpi4py loads, or srun with --mpi=pmi2 (MPICH) or --mpi=pmix (Open MPI)"
-        )
+        raise ParallelError(f"the launcher started {launched} ranks, but MPI sees {found}; {launcher.REMEDY}")

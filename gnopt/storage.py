@@ -1,32 +1,47 @@
 """Files that appear whole or not at all, carry a format version, and can be identified by content."""
 
+import filecmp
 import hashlib
 import json
 import os
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from gnopt.backend import Array, to_host
-from gnopt.errors import DamagedError, FormatError
+from gnopt.errors import DamagedError, FormatError, InputError
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 
-def write_bytes(path: PathLike, content: bytes | memoryview) -> None:
-    """Replace ``path``, but only once the whole content is on the disk."""
+def write_bytes(path: PathLike, content: bytes | Iterable[bytes | memoryview], replace: bool = True) -> None:
+    """Make ``path`` appear once the whole content is on the disk. Unless ``replace``, it may not change."""
     path = Path(path)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
     try:
         with open(temporary, "xb") as file:
-            file.write(content)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
+        if not replace and path.exists() and not filecmp.cmp(temporary, path, shallow=False):
+            raise InputError(f"{path} exists, and holds something else; remove it, or choose another name")
         temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def sync_folder(folder: PathLike) -> None:
+    """Put the names in a folder on the disk."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def write_document(path: PathLike, kind: str, version: int, content: dict[str, Any]) -> None:
@@ -65,6 +80,13 @@ def array_digest(array: Array) -> str:
 def row_set_digest(array: Array) -> int:
     """The sum of the SHA-256 of each row: the same for any order, and additive over shards."""
     return sum(int.from_bytes(hashlib.sha256(row.tobytes()).digest()) for row in to_host(array))
+
+
+def row_keys(array: Array) -> Array:
+    """64 bits of each row's SHA-256."""
+    return np.frombuffer(
+        b"".join(hashlib.sha256(row.tobytes()).digest()[:8] for row in to_host(array)), "<u8"
+    )
 
 
 def differences(stored: dict[str, str], wanted: dict[str, str]) -> str:

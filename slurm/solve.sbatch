@@ -1,5 +1,5 @@
 #!/bin/bash
-# Solve with an experiment's Gauss-Newton matrix. Each task holds its share of the samples.
+# Solve with an experiment's Gauss-Newton matrix. The tasks divide the samples and the preconditioner.
 # From the project's root:  sbatch slurm/solve.sbatch EXPERIMENT.toml [--set KEY=VALUE ...]
 #SBATCH --job-name=gnopt-solve
 #SBATCH --ntasks=2
@@ -7,4 +7,4 @@
 #SBATCH --time=00:30:00
 set -euo pipefail
 source slurm/site.sh
-run_gnopt solve "$@"
+"${GNOPT_LAUNCH[@]}" "${GNOPT[@]}" solve "$@"

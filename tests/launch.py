@@ -10,17 +10,45 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-MPIEXEC = shutil.which(
-    "mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-)
+MPIS = ["mpich", "openmpi"]
+_SEARCHED = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+_OPEN_MPI = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+    "OMPI_MCA_btl": "self,vader",
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+}
 
 
-def start(*arguments, ranks=None, cwd=ROOT, **variables):
-    """Start Python with these arguments, in a process group of its own."""
-    if ranks and MPIEXEC is None:
-        pytest.skip("no mpiexec; install gnopt's mpich extra")
-    command = [*([MPIEXEC, "-n", ranks] if ranks else []), sys.executable, *arguments]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)} | variables
+def lacking(what):
+    """Skip a test, unless GNOPT_TEST_EVERYTHING says that this machine should have all that it needs."""
+    (pytest.fail if os.environ.get("GNOPT_TEST_EVERYTHING") else pytest.skip)(f"needs {what}")
+
+
+def launcher(mpi):
+    name, package = {
+        "mpich": ("mpiexec.hydra", "gnopt's mpich extra"),
+        "openmpi": ("mpirun.openmpi", "openmpi-bin"),
+    }[mpi]
+    return shutil.which(name, path=_SEARCHED) or lacking(f"{name}; install {package}")
+
+
+def mpi_environment(mpi):
+    """Left to itself, mpi4py takes the mpich extra's library."""
+    launcher(mpi)
+    return os.environ | _OPEN_MPI | ({} if mpi == "mpich" else {"MPI4PY_MPIABI": mpi})
+
+
+def start(*arguments, ranks=None, mpi="mpich", library=None, cwd=ROOT, **variables):
+    """Start Python with these arguments, in a process group of its own. ``library`` is by default the launcher's."""
+    command = [*([launcher(mpi), "-n", ranks] if ranks else []), sys.executable, *arguments]
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = (
+        (mpi_environment(library or mpi) if ranks else os.environ) | {"PYTHONPATH": path} | variables
+    )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
     return subprocess.Popen(
         list(map(str, command)), cwd=cwd, env=environment, text=True, start_new_session=True, **pipes
@@ -40,10 +68,8 @@ def python(*arguments, timeout=240, check=True, **options):
 
 def peak_megabytes(code):
     """The peak memory of a new process that runs this code, above what importing gnopt takes."""
-    peak = "int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
-    script = (
-        f"import gnopt, numpy as np\nfrom gnopt import nn\nbefore = {peak}\n{code}\nprint({peak} - before)"
-    )
+    peak = "lambda: int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+    script = f"import gnopt, numpy as np\nfrom gnopt import nn\nbefore = (peak := {peak})()\n{code}\nprint(peak() - before)"
     if not Path("/proc/self/status").exists():
         pytest.skip("peak memory is read from /proc")
     return int(python("-c", script).stdout.split()[-1]) / 1000

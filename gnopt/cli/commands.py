@@ -9,6 +9,7 @@ import numpy as np
 import gnopt
 from gnopt.backend import Array, batches, to_host
 from gnopt.checks import format_bytes
+from gnopt.cli.interruption import stop_requested
 from gnopt.cli.loading import Loaded
 from gnopt.cli.plots import Curve, line_plot
 from gnopt.cli.readers import read_array
@@ -30,11 +31,16 @@ def train(job: Loaded, report: Report) -> None:
     if model.reduction != "mean":
         raise InputError("training minimises the mean loss, but model.reduction is 'sum'")
     options |= {"validation": job.validation(), "checkpoint": report.folder / "checkpoint.safetensors"}
+    options |= {"callback": lambda *_: stop_requested()}
     with report.phase("train"):
         run = gnopt.train(
             job.net, job.X, job.y, model.loss, comm=job.comm, memory_budget=model.memory_budget, **options
         )
     describe_run(run, report)
+    if run.status == "max_iterations" and len(run.history) <= options["max_iterations"]:
+        report.say("interrupted", "a signal stopped the run at its checkpoint; the same command continues it")
+        report.results["status"] = "interrupted"
+        return
     curves: dict[str, Curve] = {
         "training": ([entry.seconds for entry in run.history], [entry.value for entry in run.history])
     }
@@ -56,7 +62,12 @@ def train(job: Loaded, report: Report) -> None:
 
 def jacobian(job: Loaded, report: Report) -> None:
     """Write the Jacobian as memory-mapped column blocks."""
-    write_store(described_matrix(job, report), report.folder / "jacobian", report)
+    settings, folder = job.experiment.jacobian, report.folder / "jacobian"
+    write_store(described_matrix(job, report), folder, report)
+    if settings.hmlp is not None:
+        with report.phase("export"):
+            files = gnopt.export_hmlp(folder, settings.hmlp, drop_biases=settings.drop_biases, comm=job.comm)
+        report.say("export", f"{len(files):,} files in HMLP's layout, from {settings.hmlp}0")
 
 
 def solve(job: Loaded, report: Report) -> None:

@@ -76,6 +76,11 @@ class Solve(Section):
     seed: Seed = 0
 
 
+class Jacobian(Section):
+    hmlp: File | None = None
+    drop_biases: bool = False
+
+
 class Spectrum(Section):
     eigenvalues: Count = 30
     methods: list[Method] = ["hierarchical", "low_rank", "sampled", "kronecker"]
@@ -97,6 +102,7 @@ class Experiment(Section):
     data: Data
     validation: Data | None = None
     train: Train = Train()
+    jacobian: Jacobian = Jacobian()
     solve: Solve = Solve()
     spectrum: Spectrum = Spectrum()
 

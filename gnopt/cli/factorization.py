@@ -7,6 +7,7 @@ import safetensors.numpy
 
 import gnopt
 from gnopt.backend import placed, to_host
+from gnopt.checks import format_bytes
 from gnopt.cli.commands import describe_run
 from gnopt.cli.experiment import FactorizationExperiment
 from gnopt.cli.plots import line_plot
@@ -17,7 +18,7 @@ from gnopt.errors import InputError
 
 def factorize(experiment: FactorizationExperiment, report: Report) -> None:
     if report.comm.size > 1:
-        raise InputError("a factorization runs on one rank; start it without mpiexec")
+        raise InputError("a factorization runs on one rank; start it without mpiexec, or with one task")
     with report.phase("read"):
         matrix, users, items = read_ratings(experiment.factorization.ratings)
     report.say(
@@ -46,3 +47,15 @@ def factorize(experiment: FactorizationExperiment, report: Report) -> None:
     report.attach("factors.safetensors", safetensors.numpy.save(arrays, {"gnopt": json.dumps(document)}))
     curve = [entry.seconds for entry in low.history], [entry.value for entry in low.history]
     report.attach("training.png", line_plot({"training": curve}, "seconds", "objective"))
+
+
+def dry_factorization(experiment: FactorizationExperiment, report: Report) -> None:
+    settings = experiment.factorization
+    matrix, width = read_ratings(settings.ratings).matrix, settings.rank + settings.biases
+    cells, order = matrix.nnz, sum(matrix.shape) * width
+    report.say("ratings", f"{cells:,} in a matrix of {matrix.shape[0]:,} x {matrix.shape[1]:,}")
+    report.say(
+        "memory", f"about {format_bytes(8 * (30 * cells + order * (4 * width + 30)))}, besides the program"
+    )
+    report.say("disk", f"about {format_bytes(8 * order)}")
+    report.say("work", f"a product takes {4 * cells * width:.2g} multiply-adds")

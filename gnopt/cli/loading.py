@@ -8,9 +8,9 @@ import numpy as np
 
 from gnopt import nn
 from gnopt.backend import Array
-from gnopt.checks import finite_array, one_of, real_array
+from gnopt.checks import finite_array, one_of
 from gnopt.cli.experiment import Data, Experiment, Model
-from gnopt.cli.readers import read_array, read_arrays
+from gnopt.cli.readers import StoredArray, read_arrays, stored_array
 from gnopt.errors import InputError
 from gnopt.nn.curvature.gauss_newton import GaussNewton, gauss_newton
 from gnopt.nn.losses import loss_named
@@ -79,7 +79,7 @@ class Loaded:
 
 def load(experiment: Experiment, comm: Communicator, xp: Any) -> Loaded:
     """The network goes to the device. The samples follow it when K copies them."""
-    net = _network(experiment.model).beside(xp.empty(0))
+    net = built_network(experiment.model).beside(xp.empty(0))
     return Loaded(experiment, comm, net, *read_share(experiment.data, net, experiment.model.loss, comm))
 
 
@@ -87,49 +87,48 @@ def read_share(
     data: Data, net: nn.Network, loss: str, comm: Communicator, section: str = "data"
 ) -> tuple[Array, Array]:
     """This rank's inputs, and its targets or None."""
-    inputs = real_array(read_array(data.inputs, data.inputs_name, f"{section}.inputs_name"), str(data.inputs))
-    available = len(inputs) if inputs.ndim else 0
+    with comm.together():
+        inputs, count, shape = inputs_of(data, net, section)
+        share, is_last = comm.share(count), comm.rank == comm.size - 1
+        X = finite_array(inputs.read(share, is_last), str(data.inputs), share.start).reshape(
+            share.stop - share.start, *shape
+        )
+        X = np.divide(X, data.divide_by, dtype=net.dtype)
+        if data.targets is None or data.targets == "inputs":
+            return X, None if data.targets is None else X
+        targets = stored_array(data.targets, data.targets_name, f"{section}.targets_name")
+        if targets.shape[:1] != inputs.shape[:1]:
+            raise InputError(
+                f"{data.targets} has shape {targets.shape}, but {data.inputs} has {inputs.shape[0]:,} samples"
+            )
+        outputs = (len(X), *net(np.zeros((1, *shape))).shape[1:])
+        try:
+            loss_named(loss).check_outputs(outputs)
+            return X, loss_named(loss).checked_targets(targets.read(share, is_last), outputs)
+        except InputError as error:
+            counting = f", counting from row {share.start:,}" if share.start else ""
+            raise InputError(f"{data.targets}{counting}: {error}") from None
+
+
+def inputs_of(data: Data, net: nn.Network, section: str = "data") -> tuple[StoredArray, int, tuple[int, ...]]:
+    """The unread inputs, how many of them to use, and the shape that the first layer needs of each."""
+    inputs = stored_array(data.inputs, data.inputs_name, f"{section}.inputs_name")
+    available, *found = inputs.shape or (0,)
     if (data.samples or 1) > available:
         raise InputError(
             f"{data.inputs} has {available:,} samples, but {data.samples or 1:,} or more are needed"
         )
-    count = data.samples or available
-    shaped = _shaped_for(net, inputs[:count], data)
-    outputs = net(np.zeros_like(shaped[:1])).shape[1:]
-    with comm.together():
-        share = comm.share(count)
-        X = np.divide(
-            finite_array(shaped[share], str(data.inputs), share.start), data.divide_by, dtype=net.dtype
-        )
-    if data.targets is None or data.targets == "inputs":
-        return X, None if data.targets is None else X
-    targets = read_array(data.targets, data.targets_name, f"{section}.targets_name")
-    if targets.shape[:1] != (available,):
-        raise InputError(
-            f"{data.targets} has shape {targets.shape}, but {data.inputs} has {available:,} samples"
-        )
-    try:
-        loss_named(loss).check_outputs((count, *outputs))
-        return X, loss_named(loss).checked_targets(targets[:count], (count, *outputs))[share]
-    except InputError as error:
-        raise InputError(f"{data.targets}: {error}") from None
-
-
-def _shaped_for(net: nn.Network, inputs: Array, data: Data) -> Array:
-    """Images are flattened or given a channel, and a vector becomes a column, as the first layer needs."""
     try:
         shape = sample_shape(net)
     except InputError:
         starts_with_images = isinstance(net, nn.Sequential) and isinstance(net.layers[0], nn.Conv2d)
-        return inputs[:, None] if starts_with_images and inputs.ndim == 3 else inputs
-    if math.prod(inputs.shape[1:]) != math.prod(shape):
-        raise InputError(
-            f"{data.inputs} has samples of shape {inputs.shape[1:]}, but the network takes {shape}"
-        )
-    return inputs.reshape(len(inputs), *shape)
+        shape = (1, *found) if starts_with_images and len(found) == 2 else tuple(found)
+    if math.prod(found) != math.prod(shape):
+        raise InputError(f"{data.inputs} has samples of shape {tuple(found)}, but the network takes {shape}")
+    return inputs, data.samples or available, shape
 
 
-def _network(model: Model) -> nn.Network:
+def built_network(model: Model) -> nn.Network:
     net: nn.Network
     if model.layers is not None:
         net = nn.Sequential(*map(_layer, model.layers), seed=model.seed)

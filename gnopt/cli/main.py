@@ -2,15 +2,20 @@
 
 import argparse
 import sys
+import time
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
 import gnopt
+from gnopt import launcher
+from gnopt.checks import whole_number
 from gnopt.cli import commands
 from gnopt.cli.demo import demo
-from gnopt.cli.experiment import Experiment, read_experiment
-from gnopt.cli.factorization import factorize
+from gnopt.cli.dry_run import dry_run
+from gnopt.cli.experiment import Experiment, FactorizationExperiment, read_experiment
+from gnopt.cli.factorization import dry_factorization, factorize
+from gnopt.cli.interruption import INTERRUPTED, listening
 from gnopt.cli.loading import load
 from gnopt.cli.report import Report
 from gnopt.parallel import Communicator, Job
@@ -22,7 +27,9 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = (parser := _parser()).parse_args(arguments)
+    if getattr(options, "ranks", None) is not None and not options.dry_run:
+        parser.error("--ranks is for --dry-run; a launcher, such as mpiexec, starts ranks")
     job = None
     try:
         job = Job()
@@ -32,9 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if options.progress is not None
             else options.command == "demo" or sys.stderr.isatty()
         )
-        with gnopt.show_progress(shown and job.comm.rank == 0):
-            _run(options, job.comm)
-        return 0
+        with gnopt.show_progress(shown and job.comm.rank == 0), listening():
+            return _run(options, job.comm)
     except OSError as error:
         message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
     except (gnopt.GnoptError, MemoryError) as error:
@@ -43,32 +49,51 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message = "interrupted"
     except Exception:
         message = f"this is a bug in gnopt\n{traceback.format_exc()}"
-    if job is None:
+    if job is not None:
+        job.fail(f"gnopt: error: {message}")
+    elif launcher.launched()[1] == 0:
         print(f"gnopt: error: {message}", file=sys.stderr)
     else:
-        job.fail(f"gnopt: error: {message}")
+        time.sleep(2)  # Without MPI, the others can only leave the first rank time to speak.
     return 1
 
 
-def _run(options: argparse.Namespace, comm: Communicator) -> None:
-    xp = gnopt.use_device(options.device, comm)
-    if options.command == "demo":
-        report = Report("demo", options.output, {}, comm, xp)
-        demo(report)
-    else:
-        experiment = read_experiment(options.experiment, options.set)
-        report = Report(options.command, experiment.output, experiment.model_dump(mode="json"), comm, xp)
+def _run(options: argparse.Namespace, comm: Communicator) -> int:
+    experiment = None if options.command == "demo" else read_experiment(options.experiment, options.set)
+    if isinstance(experiment, FactorizationExperiment) and options.command != "train":
+        raise gnopt.InputError(
+            f"gnopt {options.command} needs a network; a factorization can only be trained"
+        )
+    if experiment and options.dry_run:
+        report = Report(options.command, experiment.output, {}, comm, gnopt.use_device("cpu"))
+        if isinstance(experiment, Experiment):
+            dry_run(
+                options.command,
+                experiment,
+                whole_number(comm.size if options.ranks is None else options.ranks, "--ranks"),
+                report,
+            )
+        else:
+            dry_factorization(experiment, report)
+        return 0
+    folder, settings = (
+        (experiment.output, experiment.model_dump(mode="json")) if experiment else (options.output, {})
+    )
+    report = Report(options.command, folder, settings, comm, gnopt.use_device(options.device, comm))
+    try:
         if isinstance(experiment, Experiment):
             with report.phase("read"):
-                job = load(experiment, comm, xp)
+                job = load(experiment, comm, report.xp)
             _COMMANDS[options.command](job, report)
-        elif options.command == "train":
+        elif experiment:
             factorize(experiment, report)
         else:
-            raise gnopt.InputError(
-                f"gnopt {options.command} needs a network; a factorization can only be trained"
-            )
+            demo(report)
+    except BaseException as error:
+        report.fail(error)
+        raise
     report.finish()
+    return INTERRUPTED if report.results.get("status") == "interrupted" else 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -83,6 +108,8 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--output", type=Path, default=Path("runs/demo"), help="default: %(default)s")
         else:
             sub.add_argument("experiment", type=Path, help="a TOML file; the paths in it are relative to it")
+            sub.add_argument("--dry-run", action="store_true", help="print the memory, disk and work needed")
+            sub.add_argument("--ranks", type=int, help="the number of ranks for which a dry run plans")
             sub.add_argument(
                 "--set",
                 action="append",

@@ -2,14 +2,16 @@
 
 import copy
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gnopt.backend import Array
-from gnopt.matrices.base import Costs, Matrix, Request
-from gnopt.matrices.jacobian import StackedJacobian
+from gnopt.matrices.base import MEMORY_BUDGET, Costs, Matrix, Request
+from gnopt.matrices.jacobian import Jacobian, StackedJacobian
 from gnopt.parallel import Communicator
+from gnopt.storage import row_keys
 
 
 class GramMatrix(Matrix):
@@ -20,6 +22,7 @@ class GramMatrix(Matrix):
     """
 
     jacobian: StackedJacobian[Any]
+    memory_budget = MEMORY_BUDGET
 
     def __init__(
         self,
@@ -34,6 +37,19 @@ class GramMatrix(Matrix):
         self.has_entries = jacobian.has_entries
         self.origin = origin
         self.layout = layout or {}
+
+    def sample_keys(self) -> Array:
+        """A 64-bit key for each piece of A on all ranks, by which a later job finds the same order of rows."""
+        probe = self.xp.asarray(np.random.default_rng(0).standard_normal((self.shape[0], 1), self.dtype))
+        with self.comm.together():
+            own = [row_keys(panel.apply(probe).T)[0] for panel in self.jacobian.panels]
+        return np.cumsum(self.comm.join(np.array(own, np.uint64)))
+
+    def panels_in_order(self, keys: Array) -> dict[int, Callable[[], Jacobian]]:
+        """What makes each of this rank's panels of a store, by number, for some order of ``sample_keys``."""
+        panels = self.jacobian.panels
+        first = sum(self.comm.gather(len(panels))[: self.comm.rank])
+        return {first + k: partial(panels.__getitem__, k) for k in range(len(panels))}
 
     def _product(self, vectors: Array) -> Array:
         return self._sum(lambda: self.jacobian.gram_product(vectors))

@@ -59,7 +59,9 @@ def _exact_rungs(K: Matrix, damping: float, settings: Settings, iteration: float
     if K.jacobian is not None and damping:
         count = rows.row_count(K)
         if count < order and count <= affordable_rank(budget, rows.row_numbers(K)):
-            cost = rows.setup_cost(K, count) + (0 if K.has_entries else count * K.costs.product)
+            cost = rows.setup_cost(rows.row_numbers(K), count) + (
+                0 if K.has_entries else count * K.costs.product
+            )
             build = partial(METHODS["rows"], K, damping, settings)
             yield Rung(build, cost / iteration, f"the Jacobian has only {count:,} rows", True)
 
@@ -120,14 +122,16 @@ def _network_rungs(K: Matrix, damping: float, settings: Settings, iteration: flo
         pilots.append(pilot)
         return rows.sampled_rows(K, damping, settings, pilot)
 
-    cost = (8 * K.costs.product + 1.5 * rows.setup_cost(K, settings.rank)) / iteration
+    cost = (8 * K.costs.product + 1.5 * rows.setup_cost(rows.row_numbers(K), settings.rank)) / iteration
     yield Rung(first, cost, "a pilot sample of the Jacobian's rows favoured it")
     if pilots and structured:
         yield structured._replace(reason="the layers' structure may do better")
     for pilot, count in itertools.product(pilots, (2 * settings.rank, 4 * settings.rank)):
         if count <= min(rows.row_count(K), affordable_rank(settings.budget(K), rows.row_numbers(K))):
             build = partial(rows.sampled_rows, K, damping, replace(settings, rank=count), pilot)
-            cost = (4 * K.costs.product + rows.setup_cost(K, count) + 500 * count**2) / iteration
+            cost = (
+                4 * K.costs.product + rows.setup_cost(rows.row_numbers(K), count) + 500 * count**2
+            ) / iteration
             yield Rung(build, cost, f"trying {count:,} rows")
 
 

@@ -30,9 +30,17 @@ def row_numbers(K: Matrix) -> int:
     return _jacobian(K).row_numbers()
 
 
-def setup_cost(K: Matrix, count: int) -> float:
-    """The multiply-adds to form and factorise the Gram matrix of this many rows."""
-    return count**2 * (row_numbers(K) / 2 + 100) + count**3 / 3
+def setup_cost(numbers: int, count: int) -> float:
+    """The multiply-adds to form and factorise the Gram matrix of ``count`` rows of so many numbers."""
+    return count**2 * (numbers / 2 + 100) + count**3 / 3
+
+
+def repaid_rows(numbers: int, work: float) -> int:
+    """About as many rows as take this many multiply-adds to set up."""
+    count = 256
+    while setup_cost(numbers, count) < work:
+        count += count // 8
+    return count
 
 
 def all_rows(K: Matrix, damping: float, settings: Settings) -> Woodbury:
@@ -59,10 +67,8 @@ def pilot_sample(K: Matrix, damping: float, settings: Settings) -> Woodbury:
 
 
 def sample_size(K: Matrix, settings: Settings, products: float = 10) -> int:
-    budget, count = settings.budget(K), 256
+    budget, count = settings.budget(K), repaid_rows(row_numbers(K), products * K.costs.product)
     require_bytes(8 * (row_numbers(K) + 3), budget, "one sampled row", "max_bytes")
-    while setup_cost(K, count) < products * K.costs.product:
-        count += count // 8
     return max(1, min(settings.rank or count, affordable_rank(budget, row_numbers(K))))
 
 

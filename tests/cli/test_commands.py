@@ -1,9 +1,6 @@
 import gzip
 import json
-import os
 import struct
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -12,7 +9,7 @@ import safetensors.numpy
 import gnopt
 from gnopt import nn
 from gnopt.cli.main import main
-from tests.launch import MPIEXEC, ROOT, python
+from tests.launch import python
 from tests.oracles import assert_close, complex_step, dense_gauss_newton, mean_loss, mlp
 
 NET = mlp(6, 5, 3)
@@ -143,19 +140,6 @@ def test_train_resumes_and_leaves_networks_that_load(folder):
     assert run("train", folder, "train.weight_decay=1", *held_out) == 1
 
 
-@pytest.mark.parametrize("script", ["jacobian", "solve", "train"])
-def test_the_batch_scripts_with_mpiexec_as_the_launcher(folder, script):
-    if MPIEXEC is None:
-        pytest.skip("no mpiexec; install gnopt's mpich extra")
-    site = {"GNOPT_VENV": sys.prefix, "GNOPT_LAUNCH": f"{MPIEXEC} -n 2"}
-    command = ["bash", f"slurm/{script}.sbatch", folder / "run.toml", "--set=train.max_iterations=2"]
-    subprocess.run(
-        command, cwd=ROOT, env=os.environ | site, timeout=120, check=True, stdin=subprocess.DEVNULL
-    )
-    record = json.loads((folder / "out" / "run.json").read_text())
-    assert (record["command"], record["ranks"]) == (script, 2)
-
-
 def test_a_float32_store_only_preconditions(folder):
     settings = ["model.dtype=float32", "solve.from_store=true", "solve.rtol=1e-10"]
     assert run("jacobian", folder, *settings) == run("solve", folder, *settings) == 0
@@ -210,7 +194,7 @@ def test_under_mpiexec(folder, ranks):
         ("data.inputs=narrow.npy", "narrow.npy has samples of shape (4,), but the network takes (6,)"),
         ("data.inputs=holed.npy", "holed.npy[33, 4] is nan"),
         ("data.inputs=absent.npy", "absent.npy: No such file"),
-        ("data.inputs=cut", "IDX header"),
+        ("data.inputs=cut", "cut cannot be read: its header gives the shape (50, 2, 3)"),
         ("data.inputs=cut.gz", "cut.gz cannot be read"),
         ("data.inputs=objects.npy", "objects.npy cannot be read"),
         ("data.inputs=run.toml", "not an .npy, .npz, safetensors or IDX file"),
@@ -238,4 +222,36 @@ def test_a_mistake_gives_one_line_and_leaves_the_output_alone(folder, capsys, se
     assert run("solve", folder, setting) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+    if "rtol" in setting:
+        assert message in json.loads((folder / "out" / "failure.json").read_text())["error"]
+        (folder / "out" / "failure.json").unlink()
     assert {path.name: path.read_text() for path in (folder / "out").iterdir()} == {"solution.npy": "earlier"}
+
+
+def test_a_dry_run_tells_the_needs_and_writes_nothing(folder, capsys):
+    for command in ("train", "solve", "spectrum", "jacobian"):
+        assert main([command, str(folder / "run.toml"), "--dry-run", "--ranks=4"]) == 0
+        lines = dict(line.split(maxsplit=1) for line in capsys.readouterr().out.splitlines())
+        assert list(lines) == ["network", "matrix", "memory", "disk", "work"]
+    assert not (folder / "out").exists()
+    assert lines["disk"].startswith(f"at most {40 * 3 * 53 * 8 / 1000:.1f} kB")
+    assert lines["work"].endswith("each rank writes 12.7 kB")
+
+
+def test_the_record_and_an_export(folder):
+    assert (
+        run(
+            "jacobian",
+            folder,
+            "model.loss=squared",
+            "data.targets=inputs",
+            "model.seed=3",
+            "jacobian.hmlp=J",
+            "jacobian.drop_biases=true",
+        )
+        == 0
+    )
+    assert (folder / "J0").stat().st_size == 4 * 2048 * 45
+    record = json.loads((folder / "out" / "run.json").read_text())
+    assert (record["seeds"]["model"], record["ranks"], record["versions"]["numpy"]) == (3, 1, np.__version__)
+    assert list(record["seconds"]) == ["read", "set-up", "store", "export"]

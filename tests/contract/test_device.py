@@ -15,7 +15,7 @@ import gnopt
 from gnopt.kernels.cuda import launch
 from gnopt.solvers.methods import METHODS
 from tests.contract.checks import device_sparse
-from tests.launch import python
+from tests.launch import lacking, python
 from tests.oracles import mlp
 from tests.standin import MODULES
 
@@ -44,7 +44,7 @@ spectrum = {eigenvalues = 2, ranks = [8]}
 @pytest.mark.parametrize(("card", "real"), [("sm_75", "double"), ("sm_90", "float")])
 def test_every_source_compiles(source, card, real, tmp_path):
     if NVCC is None:
-        pytest.skip("no nvcc; pip install nvidia-cuda-nvcc")
+        lacking("nvcc; pip install nvidia-cuda-nvcc")
     macros = [f"-D{macro}" for macro in (f"REAL={real}", *MACROS[source.stem].split())]
     subprocess.run(
         [NVCC, "-cubin", f"-arch={card}", *macros, source, "-o", tmp_path / "out"], check=True, timeout=120
@@ -181,4 +181,4 @@ def test_the_commands(xp, rng, tmp_path):
 
 def test_ranks_take_a_device_each(xp, tmp_path):
     kind = "standin" if xp is MODULES["cupy"] else "gpu"
-    python("-m", "mpi4py", Path(__file__).with_name("on_every_rank.py"), kind, ranks=2)
+    python(Path(__file__).with_name("on_every_rank.py"), kind, ranks=2)

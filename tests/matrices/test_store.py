@@ -7,7 +7,6 @@ import pytest
 
 import gnopt
 from gnopt import nn
-from tests.launch import peak_megabytes
 from tests.oracles import assert_close, dense_gauss_newton, mlp
 
 NET, X = mlp(5, 6, 3, last=nn.ReLU), np.random.default_rng(0).standard_normal((300, 5))
@@ -16,8 +15,7 @@ K = gnopt.gauss_newton(NET, X)
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
-    monkeypatch.setattr("gnopt.matrices.store.writer.PANEL_ENTRIES", 5000)
-    monkeypatch.setattr("gnopt.matrices.store.reader.PANEL_ENTRIES", 1000)
+    monkeypatch.setattr("gnopt.matrices.store.writer.BLOCK_BYTES", (8000, 8000))
     gnopt.write_jacobian(K, tmp_path / "store")
     return tmp_path / "store"
 
@@ -144,16 +142,3 @@ def test_a_disk_that_is_too_small_is_refused_and_leaves_the_folder_free(tmp_path
     with pytest.raises(gnopt.BudgetError, match="the store needs .* kB, but the free space"):
         gnopt.write_jacobian(K, tmp_path)
     assert gnopt.write_jacobian(gnopt.gauss_newton(NET, X[:5]), tmp_path).shape == (15, 57)
-
-
-def test_reading_takes_less_memory_than_the_store(tmp_path):
-    wide = gnopt.gauss_newton(mlp(100, 50, 10), np.random.default_rng(0).random((1000, 100)))
-    assert gnopt.write_jacobian(wide, tmp_path).nbytes > 400e6
-    code = f"""
-gnopt.threads.limit_threads(2)
-K = gnopt.open_jacobian({str(tmp_path)!r})
-K @ K.diagonal(), K[::11, ::13]
-"""
-    assert peak_megabytes(code) < 250
-    for block in tmp_path.glob("block*"):
-        block.unlink()

@@ -241,7 +241,7 @@ def test_columns_are_perturbed_gradients(rng):
 
 class TestToy:
     def test_mean_over_chunks(self, monkeypatch):
-        monkeypatch.setattr("gnopt.nn.curvature.gauss_newton._CHUNK_SAMPLES", 2)
+        monkeypatch.setattr("gnopt.nn.curvature.samples._CHUNK_SAMPLES", 2)
         K = gnopt.gauss_newton(*toy())
         assert len(K.jacobian.panels) == 2
         assert K[0, 0] == pytest.approx(14 / 3)

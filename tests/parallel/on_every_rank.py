@@ -15,7 +15,7 @@ from tests.oracles import assert_close, dense_gauss_newton, mlp, toy
 
 comm, folder = MPI.COMM_WORLD, Path(sys.argv[1])
 rng = np.random.default_rng(0)
-gnopt.parallel.MESSAGE_BYTES = 4096
+gnopt.parallel.MESSAGE_BYTES = 4096 if comm.size > 2 else 64
 gnopt.solvers.bands._SHARED = 16
 
 
@@ -46,87 +46,87 @@ if comm.size > 1:
     refused("different vectors", lambda: K @ np.array([1.0 + comm.rank]))
     refused("different indices", lambda: K.block([0] * comm.rank, [0]))
 
-if comm.size < 4:
-    for number, (net, loss) in enumerate(
-        [(mlp(12, 20, 3), "cross_entropy"), (mlp(12, 4, 20, last=nn.Sigmoid), "squared")]
-    ):
-        X, order = rng.standard_normal((150, 12)), net.parameters.size
-        y = rng.integers(3, size=150) if loss == "cross_entropy" else rng.random((150, 20))
-        K, alone = gnopt.gauss_newton(net, share(X), loss, comm=comm), gnopt.gauss_newton(net, X, loss)
-        dense, b = dense_gauss_newton(net, X, loss), rng.standard_normal((order, 2))
-        damped = dense + 1e-2 * np.eye(order)
-        assert_close(K.gradient(share(y)), alone.gradient(y))
-        assert_close(
-            gnopt.hessian(net, share(X), share(y), loss, comm=comm) @ b, gnopt.hessian(net, X, y, loss) @ b
+for number, (net, loss) in enumerate(
+    [(mlp(12, 20, 3), "cross_entropy"), (mlp(12, 4, 20, last=nn.Sigmoid), "squared")]
+):
+    X, order = rng.standard_normal((150, 12)), net.parameters.size
+    y = rng.integers(3, size=150) if loss == "cross_entropy" else rng.random((150, 20))
+    K, alone = gnopt.gauss_newton(net, share(X), loss, comm=comm), gnopt.gauss_newton(net, X, loss)
+    dense, b = dense_gauss_newton(net, X, loss), rng.standard_normal((order, 2))
+    damped = dense + 1e-2 * np.eye(order)
+    assert_close(K.gradient(share(y)), alone.gradient(y))
+    assert_close(
+        gnopt.hessian(net, share(X), share(y), loss, comm=comm) @ b, gnopt.hessian(net, X, y, loss) @ b
+    )
+
+    gnopt.write_jacobian(K, folder / str(number))
+    stored = gnopt.open_jacobian(folder / str(number), expect=K, comm=comm)
+    for matrix in (K, stored, gnopt.open_jacobian(folder / str(number), expect=alone)):
+        assert_close(matrix @ b, dense @ b, 1e-12)
+        assert_close(matrix.diagonal(), dense.diagonal(), 1e-12)
+        assert_close(matrix[::3, 5:], dense[::3, 5:], 1e-12)
+
+    methods = [
+        "auto",
+        "hierarchical",
+        "low_rank",
+        "sampled",
+        "direct",
+        "cg",
+        "kronecker",
+        "units",
+        "rows",
+    ]
+    for matrix, method in [(K, name) for name in methods[: 9 - number]] + [
+        (stored, name) for name in methods[1:4]
+    ]:
+        x = gnopt.solve(matrix, b, damping=1e-2, method=method, rank=40).x
+        assert (np.linalg.norm(b - damped @ x, axis=0) <= 1e-6 * np.linalg.norm(b, axis=0)).all(), method
+        assert all((x == theirs).all() for theirs in comm.allgather(x)), method
+        P = gnopt.approximate(matrix, damping=1, method=method, rank=40).with_damping(1e-2)
+        explicit, draws = P @ np.eye(order), P.sample(50)
+        assert_close(explicit @ P.solve(b), b, 1e-8)
+        assert P.logdet() == pytest.approx(np.linalg.slogdet(explicit)[1])
+        assert np.mean(draws * P.solve(draws)) == pytest.approx(1, abs=0.1)
+    estimate = gnopt.logdet(K, damping=1e-2, method="kronecker")
+    assert abs(estimate.value - np.linalg.slogdet(damped)[1]) < 4 * estimate.error
+    assert_close(gnopt.eigenpairs(K, 2)[0], np.linalg.eigvalsh(dense)[:-3:-1])
+
+    for options in [{"method": "direct"}, {"method": "direct", "batch_size": 60, "weight_decay": 1e-3}]:
+        together = gnopt.train(net, share(X), share(y), loss, max_iterations=4, comm=comm, **options)
+        assert together.loss == pytest.approx(
+            gnopt.train(net, X, y, loss, max_iterations=4, **options).loss, rel=1e-7
         )
 
-        gnopt.write_jacobian(K, folder / str(number))
-        stored = gnopt.open_jacobian(folder / str(number), expect=K, comm=comm)
-        for matrix in (K, stored, gnopt.open_jacobian(folder / str(number), expect=alone)):
-            assert_close(matrix @ b, dense @ b)
-            assert_close(matrix.diagonal(), dense.diagonal())
-            assert_close(matrix[::3, 5:], dense[::3, 5:])
+net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Dense(8, 3))
+X = rng.standard_normal((30, 1, 6, 6))
+assert_close(gnopt.gauss_newton(net, share(X), comm=comm)[:, :], gnopt.gauss_newton(net, X)[:, :])
 
-        methods = [
-            "auto",
-            "hierarchical",
-            "low_rank",
-            "sampled",
-            "direct",
-            "cg",
-            "kronecker",
-            "units",
-            "rows",
-        ]
-        for matrix, method in [(K, name) for name in methods[: 9 - number]] + [(stored, "hierarchical")]:
-            x = gnopt.solve(matrix, b, damping=1e-2, method=method, rank=40).x
-            assert (np.linalg.norm(b - damped @ x, axis=0) <= 1e-6 * np.linalg.norm(b, axis=0)).all(), method
-            assert all((x == theirs).all() for theirs in comm.allgather(x)), method
-        estimate = gnopt.logdet(K, damping=1e-2, method="kronecker")
-        assert abs(estimate.value - np.linalg.slogdet(damped)[1]) < 4 * estimate.error
-        assert_close(gnopt.eigenpairs(K, 2)[0], np.linalg.eigvalsh(dense)[:-3:-1])
-
-        for options in [{"method": "direct"}, {"method": "direct", "batch_size": 60, "weight_decay": 1e-3}]:
-            together = gnopt.train(net, share(X), share(y), loss, max_iterations=4, comm=comm, **options)
-            assert together.loss == pytest.approx(
-                gnopt.train(net, X, y, loss, max_iterations=4, **options).loss, rel=1e-7
-            )
-
-    net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Dense(8, 3))
-    X = rng.standard_normal((30, 1, 6, 6))
-    assert_close(gnopt.gauss_newton(net, share(X), comm=comm)[:, :], gnopt.gauss_newton(net, X)[:, :])
-
-    X, W = (scipy.sparse.random_array((12, 9), density=0.3, rng=rng) for _ in range(2))
-    U, V, sharded = rng.random((12, 2)), rng.random((9, 2)), gnopt.ShardedProducts(comm)
-    is_mine = np.add.outer(np.arange(12) // 6, np.arange(9) // 5) % comm.size == comm.rank
-    own = {id(M): scipy.sparse.csr_array(M.toarray() * is_mine) for M in (X, W)}
-    calls = [
-        ("weighted_squared_loss", X, W if form[0] == "p" else None, form)
-        for form in ("observed", "none", "post", "pre")
-    ]
-    calls += [
-        ("weighted_cross_entropy", X, 0.1),
-        ("weighted_sigmoid", W, True, True),
-        ("weighted_unary", W, "exp", True),
-        ("sampled_product", W),
-    ]
-    calls += [
-        call
-        for side in ("left", "right")
-        for call in [("weighted_matmul", W, side, True), ("residual_matmul", X, side, W)]
-    ]
-    for (name, M, *options), is_split in itertools.product(calls, itertools.product([False, True], repeat=2)):
-        factors = [
-            gnopt.RowShard(share(F)) if split else F for F, split in zip((U, V), is_split, strict=True)
-        ]
-        found = getattr(sharded, name)(
-            own[id(M)], *factors, *(own.get(id(option), option) for option in options)
-        )
-        expected = getattr(gnopt.kernels, name)(M, U, V, *options)
-        if scipy.sparse.issparse(found):
-            found, expected = found.toarray(), expected.toarray() * is_mine
-        assert_close(
-            found, share(expected) if "matmul" in name and is_split[options[0] == "left"] else expected
-        )
+X, W = (scipy.sparse.random_array((12, 9), density=0.3, rng=rng) for _ in range(2))
+U, V, sharded = rng.random((12, 2)), rng.random((9, 2)), gnopt.ShardedProducts(comm)
+is_mine = np.add.outer(np.arange(12) // 6, np.arange(9) // 5) % comm.size == comm.rank
+own = {id(M): scipy.sparse.csr_array(M.toarray() * is_mine) for M in (X, W)}
+calls = [
+    ("weighted_squared_loss", X, W if form[0] == "p" else None, form)
+    for form in ("observed", "none", "post", "pre")
+]
+calls += [
+    ("weighted_cross_entropy", X, 0.1),
+    ("weighted_sigmoid", W, True, True),
+    ("weighted_unary", W, "exp", True),
+    ("sampled_product", W),
+]
+calls += [
+    call
+    for side in ("left", "right")
+    for call in [("weighted_matmul", W, side, True), ("residual_matmul", X, side, W)]
+]
+for (name, M, *options), is_split in itertools.product(calls, itertools.product([False, True], repeat=2)):
+    factors = [gnopt.RowShard(share(F)) if split else F for F, split in zip((U, V), is_split, strict=True)]
+    found = getattr(sharded, name)(own[id(M)], *factors, *(own.get(id(option), option) for option in options))
+    expected = getattr(gnopt.kernels, name)(M, U, V, *options)
+    if scipy.sparse.issparse(found):
+        found, expected = found.toarray(), expected.toarray() * is_mine
+    assert_close(found, share(expected) if "matmul" in name and is_split[options[0] == "left"] else expected)
 
 (folder / f"rank {comm.rank} finished").touch()

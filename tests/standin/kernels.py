@@ -5,8 +5,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import pytest
-
+from tests.launch import lacking
 from tests.standin.arrays import STATE, ndarray
 
 
@@ -31,7 +30,7 @@ class RawKernel:
             try:
                 subprocess.run(command, input=source, text=True, check=True, timeout=120)
             except FileNotFoundError:
-                pytest.skip("the stand-in for a GPU needs g++")
+                lacking("g++, with which the stand-in runs CUDA sources")
             self._library = ctypes.CDLL(f"{folder}/k.so")
 
     def __call__(self, blocks, threads, arguments, shared_mem=0):

@@ -11,11 +11,11 @@ import numpy as np
 
 from gnopt.backend import Indices
 from gnopt.errors import FormatError
-from gnopt.storage import read_document, write_document
+from gnopt.storage import read_document, sync_folder, write_document
 
 FORMAT, VERSION = "gnopt-jacobian", 1
 MANIFEST, CLAIM = "manifest.json", "claim.json"
-BLOCK_NAME = r"block-\d+-\d+\.npy"
+BLOCK_NAME = r"block-\d+-\d+(-[0-9a-f]{8})?\.npy"
 
 
 @dataclass(frozen=True)
@@ -90,12 +90,15 @@ class Manifest:
 
     def write(self, folder: Path) -> None:
         write_document(folder / MANIFEST, FORMAT, VERSION, asdict(self))
+        sync_folder(folder)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         if not (folder / MANIFEST).is_file():
             unfinished = (
-                "an unfinished store; write it again" if (folder / CLAIM).exists() else "not a Jacobian store"
+                "an unfinished store; write it again, which resumes"
+                if (folder / CLAIM).exists()
+                else "not a Jacobian store"
             )
             raise FormatError(f"{folder} is {unfinished}" if folder.exists() else f"{folder} does not exist")
         content = read_document(folder / MANIFEST, FORMAT, VERSION)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import PANEL_ENTRIES, Array, Indices, batches
+from gnopt.backend import Array, Indices, batches
 from gnopt.device import use_device
 from gnopt.errors import FormatError, InputError
 from gnopt.matrices.base import Costs, Request
@@ -54,37 +54,38 @@ class StoredPanel(Jacobian):
 
     def __init__(self, folder: Path, panel: Panel, manifest: Manifest, xp: Any) -> None:
         super().__init__((panel.rows, manifest.shape[1]), manifest.dtype, xp)
-        self._folder, self._blocks, self._kept, self._stored_dtype = (
+        self._folder, self._blocks, self.kept, self._stored_dtype = (
             folder,
             panel.blocks,
             panel.kept_rows(),
             self.dtype,
         )
+        self._gathered_entries = max([1 << 18, *(block.bytes // 8 for block in panel.blocks)])
         self._verified: dict[str, tuple[int, ...]] = {}
         for block in self._blocks:
             self._stamp(block)
 
     def apply(self, vectors: Array) -> Array:
         result = self.xp.zeros((self.shape[0], vectors.shape[1]), self.dtype)
-        result[self._kept] = sum(
+        result[self.kept] = sum(
             self.xp.asarray(self._mapped(block)) @ vectors[slice(*block.columns)] for block in self._blocks
         )
         return result
 
     def apply_transpose(self, vectors: Array) -> Array:
-        result, kept = self.xp.zeros((self.shape[1], vectors.shape[1]), self.dtype), vectors[self._kept]
+        result, kept = self.xp.zeros((self.shape[1], vectors.shape[1]), self.dtype), vectors[self.kept]
         for block in self._blocks:
             result[slice(*block.columns)] = self.xp.asarray(self._mapped(block)).T @ kept
         return result
 
     def columns(self, indices: Indices) -> Array:
         result = self.xp.zeros((self.shape[0], len(indices)), self.dtype)
-        result[self._kept] = self._gathered(slice(0, len(self._kept)), indices)
+        result[self.kept] = self.gathered(slice(0, len(self.kept)), indices)
         return result
 
     def rows(self, indices: Indices) -> Rows:
         result = np.zeros((len(indices), self.shape[1]), self.dtype)
-        _, wanted, stored = np.intersect1d(indices, self._kept, return_indices=True)
+        _, wanted, stored = np.intersect1d(indices, self.kept, return_indices=True)
         for block in self._blocks:
             result[wanted, slice(*block.columns)] = self._mapped(block)[stored]
         return Rows.from_dense(self.xp.asarray(result))
@@ -101,9 +102,9 @@ class StoredPanel(Jacobian):
         entries = []
         for rows, cols in requests:
             total = self.xp.zeros((len(rows), len(cols)), self.dtype)
-            for run in batches(len(self._kept), PANEL_ENTRIES // max(total.shape)):
-                left = self._gathered(run, rows)
-                total += left.T @ (left if rows is cols else self._gathered(run, cols))
+            for run in batches(len(self.kept), self._gathered_entries // max(total.shape)):
+                left = self.gathered(run, rows)
+                total += left.T @ (left if rows is cols else self.gathered(run, cols))
             entries.append(total.ravel())
         return self.xp.concatenate(entries)
 
@@ -112,7 +113,8 @@ class StoredPanel(Jacobian):
         for block in self._blocks:
             self._mapped(block)
 
-    def _gathered(self, run: slice, indices: Indices) -> Array:
+    def gathered(self, run: slice, indices: Indices) -> Array:
+        """Some columns of a run of the kept rows."""
         result = np.empty((len(indices), run.stop - run.start), self.dtype)
         for block in self._blocks:
             first, stop = block.columns
@@ -130,7 +132,7 @@ class StoredPanel(Jacobian):
             self._verified[block.file] = stamp
         values = np.asarray(np.load(path, mmap_mode="r"))
         if (values.shape, values.dtype) != (
-            (len(self._kept), block.columns[1] - block.columns[0]),
+            (len(self.kept), block.columns[1] - block.columns[0]),
             self._stored_dtype,
         ):
             raise FormatError(

@@ -1,104 +1,167 @@
-"""Write a store. Each block has one writer and is renamed into place, so a kill never leaves half of one."""
+"""Write a store. Each block has one writer and is renamed into place, so a kill never leaves half of one.
+
+A block's name ends in a seal: its checksum, mixed with a hash of the plan and of its place. So a later job can
+tell the sound blocks of this very store from all others, with no record that a kill could have cut short.
+"""
 
 import base64
-import fcntl
 import io
-import re
+import itertools
 import shutil
 import zlib
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from collections import defaultdict
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from gnopt.backend import PANEL_ENTRIES, Array, batches, to_host
+from gnopt.backend import Array, batches, to_host
 from gnopt.checks import require_bytes
-from gnopt.errors import DamagedError, FormatError, InputError
+from gnopt.errors import FormatError, InputError
 from gnopt.matrices.gram import GramMatrix
 from gnopt.matrices.jacobian import Jacobian
-from gnopt.matrices.store.manifest import (
-    BLOCK_NAME,
-    CLAIM,
-    FORMAT,
-    MANIFEST,
-    VERSION,
-    Block,
-    Manifest,
-    Panel,
-)
+from gnopt.matrices.store.claim import Plan, claimed, store_files
+from gnopt.matrices.store.manifest import CLAIM, Block, Manifest, Panel
 from gnopt.matrices.store.reader import open_jacobian
 from gnopt.progress import progress_bar
-from gnopt.storage import PathLike, differences, read_document, write_bytes, write_document
+from gnopt.storage import PathLike, array_digest, sync_folder, write_bytes
 from gnopt.threads import threaded_map
 
-_OURS = re.compile(rf"\.?({BLOCK_NAME}|{re.escape(MANIFEST)})(\.[0-9a-f]{{32}}\.tmp)?")
+BLOCK_BYTES = (1 << 20, 1 << 26)
+"""Within these bounds, a block takes a 32nd of K's memory budget."""
+
+_IN_FLIGHT = 2
 
 
 def write_jacobian(K: GramMatrix, folder: PathLike) -> Manifest:
     """Write A, for K = AᵀA, as column blocks that ``open_jacobian`` maps into memory. Collective.
 
-    Rows that are identically zero are left out. A sound store of the same K is kept as it is; a different
-    store, or a user's file, is never overwritten. The result tells the shape, blocks and bytes.
+    Rows that are identically zero are left out. Sound blocks of the same K are kept, so the call resumes an
+    interrupted one, at any number of ranks, and mends a damaged store. A different store, or a user's file,
+    is never overwritten. The result tells the shape, blocks and bytes.
     """
     if not isinstance(K, GramMatrix):
         raise InputError(
             f"K must come from gauss_newton, from_jacobian or open_jacobian, not be a {type(K).__name__}"
         )
-    folder, comm, origin = Path(folder), K.comm, K.origin()
+    folder, comm = Path(folder), K.comm
     comm.require_same(folders=str(folder))
+    plan = Plan(K.origin(), K.sample_keys(), block_bytes(K.memory_budget) // K.dtype.itemsize)
     with ExitStack() as held:
         with comm.together():
-            if comm.rank == 0:
-                held.enter_context(_claimed(folder, origin))
+            plan = held.enter_context(claimed(folder, plan)) if comm.rank == 0 else plan
         if not _is_sound(K, folder):
-            _write(K, folder, origin)
+            _write(K, folder, comm.decide(plan))
         with comm.together():
             return Manifest.read(folder)
 
 
-def _write(K: GramMatrix, folder: Path, origin: dict[str, str]) -> None:
-    comm, panels, width = K.comm, K.jacobian.panels, K.shape[0]
-    probes = K.xp.asarray(np.random.default_rng(0).standard_normal((width, 2), K.dtype))
-    with comm.together():
-        kept = threaded_map(lambda panel: to_host(panel.apply(probes).any(axis=1)), panels, K.xp)
-    counts, sizes = zip(*comm.gather((len(panels), sum(int(mask.sum()) for mask in kept))), strict=True)
-    with comm.together():
-        if comm.rank == 0:
-            for path in sorted(folder.iterdir(), reverse=True):  # The manifest goes first.
-                if _OURS.fullmatch(path.name):
-                    path.unlink()
-            needed = sum(sizes) * width * K.dtype.itemsize
-            require_bytes(needed, shutil.disk_usage(folder).free, "the store", f"the free space in {folder}")
+def block_bytes(memory_budget: int) -> int:
+    return int(np.clip(memory_budget // 32, *BLOCK_BYTES))
+
+
+def _write(K: GramMatrix, folder: Path, plan: Plan) -> None:
+    comm, makers = K.comm, K.panels_in_order(plan.keys)
     with comm.together():
         if not (folder / CLAIM).exists():
             raise InputError(f"{folder} is not on a file system that all ranks share")
-        first = sum(counts[: comm.rank])
-        work = progress_bar("write Jacobian", list(zip(panels, kept, strict=True)))
-        written = [_write_panel(panel, mask, folder, first + k) for k, (panel, mask) in enumerate(work)]
-    everyones = [panel for theirs in comm.gather(written) for panel in theirs]
-    shape, zero_columns = (sum(panel.rows for panel in everyones), width), int((K.diagonal() == 0).sum())
+        found = defaultdict(list)
+        for path in store_files(folder):
+            found[path.name.rpartition("-")[0]].append(path)
+        salt = zlib.crc32(repr((sorted(plan.origin.items()), array_digest(plan.keys))).encode())
+        probes = K.xp.asarray(np.random.default_rng(0).standard_normal((K.shape[0], 2), K.dtype))
+
+        def surveyed(number: int) -> _PanelWriter:
+            kept = to_host(makers[number]().apply(probes).any(axis=1))
+            return _PanelWriter(
+                number, kept, batches(K.shape[0], plan.block_entries // len(kept)), salt, found
+            )
+
+        writers = threaded_map(surveyed, list(makers), K.xp)
+    _make_room(K, folder, writers)
+    unfinished = [writer for writer in writers if writer.missing()]
+    with ThreadPoolExecutor(_IN_FLIGHT) as disk:
+        # The ranks meet after each panel, so that a failure on one soon stops them all.
+        for turn in progress_bar("write Jacobian", range(max(comm.gather(len(unfinished))))):
+            with comm.together():
+                for writer in unfinished[turn : turn + 1]:
+                    writer.write(makers[writer.number](), folder, disk)
+    with comm.together():
+        sync_folder(folder)
+    panels = comm.merge({writer.number: writer.panel() for writer in writers})
+    shape, zero_columns = (sum(p.rows for p in panels.values()), K.shape[0]), int((K.diagonal() == 0).sum())
     with comm.together():
         if comm.rank == 0:
-            Manifest(shape, K.dtype.name, K.layout, origin, zero_columns, everyones).write(folder)
+            ordered = [panels[number] for number in sorted(panels)]
+            Manifest(shape, K.dtype.name, K.layout, plan.origin, zero_columns, ordered).write(folder)
 
 
-def _write_panel(panel: Jacobian, kept: Array, folder: Path, number: int) -> Panel:
-    def write_block(cols: slice) -> Block:
-        values = to_host(panel.columns(np.arange(cols.start, cols.stop)))
-        buffer, name = io.BytesIO(), f"block-{number:05}-{cols.start:08}.npy"
-        np.save(buffer, np.asfortranarray(values if kept.all() else values.T.compress(kept, axis=1).T))
-        write_bytes(folder / name, content := buffer.getbuffer())
-        return Block(
-            file=name, columns=(cols.start, cols.stop), bytes=len(content), crc32=zlib.crc32(content)
+def _make_room(K: GramMatrix, folder: Path, writers: list["_PanelWriter"]) -> None:
+    """Remove what is not sound, and refuse a disk that could not take the rest."""
+    sound = K.comm.merge({block.file: None for writer in writers for block in writer.blocks.values()})
+    entries = sum(int(w.kept.sum()) * (cols.stop - cols.start) for w in writers for cols in w.missing())
+    needed = sum(K.comm.gather(entries)) * K.dtype.itemsize
+    with K.comm.together():
+        if K.comm.rank == 0:
+            for path in store_files(folder):
+                if path.name not in sound:
+                    path.unlink()
+            require_bytes(needed, shutil.disk_usage(folder).free, "the store", f"the free space in {folder}")
+
+
+class _PanelWriter:
+    """``blocks`` has the panel's sound blocks, by their first column."""
+
+    def __init__(
+        self, number: int, kept: Array, ranges: list[slice], salt: int, found: dict[str, list[Path]]
+    ) -> None:
+        self.number, self.kept, self._ranges = number, kept, ranges if kept.any() else []
+        self._salt, self.blocks = zlib.crc32(kept.tobytes(), salt), dict[int, Block]()
+        for cols in self._ranges:
+            for path in found.get(self._stem(cols), []):
+                if (block := self._described(cols, path.read_bytes())).file == path.name:
+                    self.blocks[cols.start] = block
+
+    def missing(self) -> list[slice]:
+        return [cols for cols in self._ranges if cols.start not in self.blocks]
+
+    def write(self, panel: Jacobian, folder: Path, disk: ThreadPoolExecutor) -> None:
+        """The disk takes a few blocks while the next is computed."""
+
+        def store(cols: slice, values: Array) -> None:
+            np.lib.format.write_array_header_1_0(
+                header := io.BytesIO(), np.lib.format.header_data_from_array_1_0(values)
+            )
+            block = self._described(cols, *(content := (header.getvalue(), values.T.data)))
+            write_bytes(folder / block.file, content)
+            self.blocks[cols.start] = block
+
+        pending: list[Future[None]] = []
+        for cols in self.missing():
+            values = to_host(panel.columns(np.arange(cols.start, cols.stop)).T)
+            values = np.ascontiguousarray(values if self.kept.all() else values.compress(self.kept, axis=1)).T
+            if len(pending) == _IN_FLIGHT:
+                pending.pop(0).result()
+            pending.append(disk.submit(store, cols, values))
+        for future in pending:
+            future.result()
+
+    def panel(self) -> Panel:
+        kept = base64.b64encode(np.packbits(self.kept).tobytes()).decode()
+        return Panel(len(self.kept), kept, [self.blocks[cols.start] for cols in self._ranges])
+
+    def _stem(self, cols: slice) -> str:
+        return f"block-{self.number:05}-{cols.start:08}"
+
+    def _described(self, cols: slice, *content: Any) -> Block:
+        *_, checksum = itertools.accumulate(
+            content, lambda so_far, piece: zlib.crc32(piece, so_far), initial=0
         )
-
-    blocks = (
-        threaded_map(write_block, batches(panel.shape[1], PANEL_ENTRIES // len(kept)), panel.xp)
-        if kept.any()
-        else []
-    )
-    return Panel(rows=len(kept), kept=base64.b64encode(np.packbits(kept).tobytes()).decode(), blocks=blocks)
+        seal = checksum ^ zlib.crc32(f"{self._stem(cols)}-{cols.stop}".encode(), self._salt)
+        size = sum(memoryview(piece).nbytes for piece in content)
+        return Block(f"{self._stem(cols)}-{seal:08x}.npy", (cols.start, cols.stop), size, checksum)
 
 
 def _is_sound(K: GramMatrix, folder: Path) -> bool:
@@ -109,31 +172,3 @@ def _is_sound(K: GramMatrix, folder: Path) -> bool:
     except FormatError:
         return False
     return True
-
-
-@contextmanager
-def _claimed(folder: Path, origin: dict[str, str]) -> Iterator[None]:
-    """Hold the folder's lock, having made sure that whatever is there belongs to this same matrix."""
-    folder.mkdir(parents=True, exist_ok=True)
-    _require_ours(folder, origin)
-    with open(folder / ".lock", "a") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"another job is writing to {folder}") from None
-        _require_ours(folder, origin)
-        write_document(folder / CLAIM, FORMAT, VERSION, {"origin": origin})
-        yield
-
-
-def _require_ours(folder: Path, origin: dict[str, str]) -> None:
-    names = [path.name for path in folder.iterdir() if _OURS.fullmatch(path.name)]
-    claim = read_document(folder / CLAIM, FORMAT, VERSION) if (folder / CLAIM).exists() else None
-    if MANIFEST in names:
-        # A manifest that is cut short may be replaced, but not one of another program or version.
-        with suppress(DamagedError) if claim else nullcontext():
-            claim = read_document(folder / MANIFEST, FORMAT, VERSION)
-    if names and claim is None:
-        raise InputError(f"{folder} holds {names[0]}, which is not part of a store; choose another folder")
-    if names and claim is not None and (changed := differences(claim.get("origin", {}), origin)):
-        raise InputError(f"{folder} holds a store with other {changed}; remove it, or choose another folder")

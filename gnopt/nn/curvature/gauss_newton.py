@@ -1,8 +1,8 @@
 """The Gauss-Newton matrix of a network on its data."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,25 +11,24 @@ from scipy.spatial.distance import squareform
 
 from gnopt.autodiff import grad
 from gnopt.autodiff.tracer import Tracer
-from gnopt.backend import Array, Indices, batches, namespace, panel_entries, placed, read_only, to_host
-from gnopt.checks import finite_array, one_of, real_array
+from gnopt.backend import Array, Indices, namespace, panel_entries, placed, read_only, to_host
+from gnopt.checks import one_of, real_array
 from gnopt.device import limited_by
 from gnopt.errors import InputError
 from gnopt.matrices.base import Costs, checked_budget
 from gnopt.matrices.gram import GramMatrix
+from gnopt.matrices.jacobian import Jacobian
 from gnopt.nn.curvature.anatomy import Anatomy
 from gnopt.nn.curvature.chunk import Chunk, Model
 from gnopt.nn.curvature.jacobian import NetworkJacobian
+from gnopt.nn.curvature.samples import dealt_to_panels, sample_count, snapshot
 from gnopt.nn.losses import loss_named
 from gnopt.nn.network import Network
 from gnopt.parallel import Communicator, communicator
-from gnopt.storage import array_digest, row_set_digest
-from gnopt.threads import thread_count, threaded_map, threaded_sum
+from gnopt.storage import array_digest, row_keys, row_set_digest
+from gnopt.threads import threaded_map, threaded_sum
 
 _CLUSTERED_SIDE = 4096
-_CHUNK_SAMPLES = 1024
-_CHUNK_BYTES = 1 << 21
-"""A chunk's widest layer takes about this much, so that a product's steps find their operands cached."""
 
 
 @limited_by("memory_budget")
@@ -68,10 +67,10 @@ def gauss_newton(
             anatomy = Anatomy(net, read_only(xp.zeros((1, *X.shape[1:]), net.dtype)))
         loss_named(loss).check_outputs((len(X), *anatomy.output_shape))
         model = Model(net, anatomy, loss_named(loss), 1, entries)
-        samples = _snapshot(X, model)
+        samples = snapshot(X, model)
     ranks.require_same_arrays("weights", net.parameters)
     ranks.require_same(layers=anatomy.digest(), losses=(loss, reduction))
-    count = _sample_count(ranks, samples)
+    count = sample_count(ranks, samples)
     model = replace(model, scale=1 / count if reduction == "mean" else 1)
     jacobian = NetworkJacobian(model, samples, memory_budget)
     with ranks.together():
@@ -87,7 +86,7 @@ class GaussNewton(GramMatrix):
 
     def __init__(self, jacobian: NetworkJacobian, samples: int, comm: Communicator) -> None:
         model, anatomy = jacobian.model, jacobian.model.anatomy
-        self.network, self.samples = model.network, samples
+        self.network, self.samples, self.memory_budget = model.network, samples, jacobian.memory_budget
         product = sum(2 * size * inputs for size, inputs in anatomy.dense_sizes()) + 60 * anatomy.activations
         shared = sum(group.grid.size for group in anatomy.groups if group.kind != "plain") / anatomy.size
         costs = Costs(samples * product, samples * (1.5 + shared * anatomy.depth))
@@ -145,8 +144,21 @@ class GaussNewton(GramMatrix):
         shares = np.split(indices, np.searchsorted(indices, ends[1:-1]))
         rows = [X[share - start] for X, share, start in zip(jacobian.samples, shares, ends, strict=False)]
         model = replace(jacobian.model, scale=jacobian.model.scale * self.samples / count)
-        samples = _snapshot(self.xp.concatenate(rows), model) if rows else []
+        samples = snapshot(self.xp.concatenate(rows), model) if rows else []
         return GaussNewton(NetworkJacobian(model, samples, jacobian.memory_budget), count, self.comm)
+
+    def sample_keys(self) -> Array:
+        return self.comm.join(np.concatenate([np.zeros(0, np.uint64), *map(row_keys, self.jacobian.samples)]))
+
+    def panels_in_order(self, keys: Array) -> dict[int, Callable[[], Jacobian]]:
+        model, places = self.jacobian.model, np.empty(len(keys), np.intp)
+        places[np.argsort(self.sample_keys(), kind="stable")] = np.argsort(keys, kind="stable")
+        panels = dealt_to_panels(self.jacobian.samples, places, model.anatomy.outputs, self.comm)
+
+        def panel(X: Array) -> Jacobian:
+            return Chunk(model, read_only(self.xp.array(X, order="F" if X.ndim == 2 else "C")), True, True)
+
+        return {number: partial(panel, X) for number, X in panels.items()}
 
     def second_order_term(self, v: Array) -> Array:
         """JᵀH·f″, for f″ the outputs' second derivative along v, from a difference over a tenth of v."""
@@ -194,42 +206,3 @@ def _clustered(moment: Array) -> Indices:
     norms = np.sqrt(moment.diagonal()) + np.finfo(moment.dtype).tiny ** 0.25
     distances = np.maximum(0, 1 - abs(moment / norms / norms[:, None])) ** 0.5
     return leaves_list(linkage(squareform(distances, checks=False), "ward")).astype(np.intp)
-
-
-def _snapshot(X: Array, model: Model) -> list[Array]:
-    """Copies of X in chunks, each with its samples adjacent in memory, and equally many for each thread."""
-    net, anatomy, xp, threads = (
-        model.network,
-        model.anatomy,
-        namespace(model.network.parameters),
-        thread_count(),
-    )
-    size = min(_CHUNK_SAMPLES, max(128, _CHUNK_BYTES // (anatomy.widest * net.dtype.itemsize)))
-    rounds = -(-len(X) // (size * threads))
-    size = max(min(size, 128), -(-len(X) // max(1, rounds * threads)))
-
-    if xp is not np:
-        size = model.entries // (anatomy.activations + math.prod(X.shape[1:]))
-
-    def copy(part: slice) -> Array:
-        with np.errstate(over="ignore"):
-            return read_only(xp.array(X[part], net.dtype, order="F" if X.ndim == 2 else "C"))
-
-    chunks = threaded_map(copy, batches(len(X), size), xp)
-    if not all(xp.isfinite(chunk).all() for chunk in chunks):
-        finite_array(X, "X")
-        raise InputError(f"X has values that are too large for {net.dtype}")
-    return chunks
-
-
-def _sample_count(ranks: Communicator, samples: list[Array]) -> int:
-    """The number of samples on all ranks, if there are any and they differ between ranks."""
-    data = sum(map(row_set_digest, samples)) if ranks.size > 1 else 0
-    counts, digests = zip(*ranks.gather((sum(map(len, samples)), data)), strict=True)
-    if not sum(counts):
-        raise InputError("X has no samples")
-    if ranks.size > 1 and len(set(digests)) == 1:
-        raise InputError(
-            "every rank passed the same samples; with comm=, each rank passes only its own share"
-        )
-    return int(sum(counts))

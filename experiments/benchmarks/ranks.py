@@ -1,0 +1,113 @@
+"""One rank beside two, with a thread each: solves, and the Jacobian's build beside the disk's own rate.
+
+python ranks.py [solve | store] [FOLDER]
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from workloads import peak_megabytes, timed, workload
+
+import gnopt
+from gnopt.storage import write_bytes
+
+SOLVES = [("classifier", "auto"), ("classifier", "hierarchical"), ("autoencoder", "auto"), ("wide", "auto")]
+ROUNDS = 3
+
+
+def on_ranks(count, *job):
+    command = [Path(sys.executable).with_name("mpiexec"), "-n", count, sys.executable, __file__, "rank", *job]
+    variables = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    return json.loads(
+        subprocess.run(list(map(str, command)), env=variables, stdout=subprocess.PIPE, check=True).stdout
+    )
+
+
+def on_this_rank(job, folder, name, method=None):
+    """A solve's time covers making K, solving, and the solution's fsync. A small job first loads the kernels."""
+    from mpi4py.MPI import COMM_WORLD as comm
+
+    work = workload(name, 2000 if job == "store" else None)
+    X, b = work.X[comm.rank :: comm.size], np.random.default_rng(0).standard_normal(work.net.parameters.size)
+
+    def solve():
+        solution = gnopt.solve(
+            gnopt.gauss_newton(work.net, X, work.loss, comm=comm), b, damping=1e-4, method=method
+        )
+        if comm.rank == 0:
+            write_bytes(Path(folder, "solution"), solution.x.tobytes())
+        return solution.preconditioner.nbytes
+
+    def store():
+        return gnopt.write_jacobian(gnopt.gauss_newton(work.net, X, work.loss, comm=comm), folder).nbytes
+
+    small = gnopt.gauss_newton(work.net, X[:600], work.loss, comm=comm).in_float64()
+    small @ b, small[:300, ::99]
+    size, seconds = timed(solve if job == "solve" else store)
+    if job == "store":
+        stored = gnopt.open_jacobian(folder, comm=comm)
+        stored @ b, stored[::31, 1::31]
+    if (results := comm.gather([seconds, size, peak_megabytes()])) is not None:
+        print(json.dumps(np.max(results, axis=0).tolist()))
+
+
+def disk_rate(folder, size):
+    """Bytes a second for plain sequential writes and an fsync, by the better of one writer and two."""
+    rates = []
+    for writers in (1, 2):
+        count, paths = f"count={int(size) // writers >> 24}", [f"of={folder}/{k}" for k in range(writers)]
+        commands = [
+            ["dd", "if=/dev/zero", path, "bs=16M", count, "conv=fsync", "status=none"] for path in paths
+        ]
+        rates.append(
+            size / timed(lambda c=commands: [job.wait() for job in list(map(subprocess.Popen, c))])[1]
+        )
+        cleared(folder)
+    return max(rates)
+
+
+def cleared(folder):
+    shutil.rmtree(folder)
+    os.mkdir(folder)
+    os.sync()
+
+
+def compare_solves(folder):
+    for name, method in SOLVES:
+        rounds = [[on_ranks(count, "solve", folder, name, method) for count in (1, 2)] for _ in range(ROUNDS)]
+        (one, whole, peak), (two, half, lower) = np.median(rounds, axis=0)
+        print(
+            f"{name:12}{method:13}{one:6.2f} s on 1 rank, {two:6.2f} s on 2: {one / two:.2f}x; "
+            f"P {whole / 1e6:.0f} and {half / 1e6:.0f} MB a rank, peak {peak:.0f} and {lower:.0f} MB",
+            flush=True,
+        )
+
+
+def compare_stores(folder):
+    for count in (1, 2):
+        rounds = []
+        for _ in range(ROUNDS):
+            seconds, size, peak = on_ranks(count, "store", folder, "classifier")
+            cleared(folder)
+            rounds.append((size / seconds, disk_rate(folder, size), peak))
+        own, disk, peak = np.median(rounds, axis=0)
+        print(
+            f"a store of {size / 1e9:.2f} GB on {count} ranks: {own / 1e6:.0f} MB/s, {own / disk:.0%} of the disk's "
+            f"{disk / 1e6:.0f}; written and queried in {peak:.0f} MB a rank",
+            flush=True,
+        )
+
+
+if sys.argv[1:2] == ["rank"]:
+    on_this_rank(*sys.argv[2:])
+else:
+    with tempfile.TemporaryDirectory(dir=sys.argv[2] if sys.argv[2:] else ".") as scratch:
+        for name, compare in {"solve": compare_solves, "store": compare_stores}.items():
+            if sys.argv[1:2] in ([], [name]):
+                compare(scratch)

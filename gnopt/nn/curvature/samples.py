@@ -1,0 +1,80 @@
+"""The samples behind a K: its own copy in chunks, and their way to the ranks that write them to a store."""
+
+import math
+
+import numpy as np
+
+from gnopt.backend import Array, batches, namespace, read_only, to_host
+from gnopt.checks import finite_array
+from gnopt.errors import InputError
+from gnopt.nn.curvature.chunk import Model
+from gnopt.parallel import Communicator
+from gnopt.storage import row_set_digest
+from gnopt.threads import thread_count, threaded_map
+
+_PANEL_ROWS = 1 << 13
+_CHUNK_SAMPLES = 1024
+_CHUNK_BYTES = 1 << 21
+"""A chunk's widest layer takes about this much, so that a product's steps find their operands cached."""
+
+
+def snapshot(X: Array, model: Model) -> list[Array]:
+    """Copies of X in chunks, each with its samples adjacent in memory, and equally many for each thread."""
+    net, anatomy, xp, threads = (
+        model.network,
+        model.anatomy,
+        namespace(model.network.parameters),
+        thread_count(),
+    )
+    size = min(_CHUNK_SAMPLES, max(128, _CHUNK_BYTES // (anatomy.widest * net.dtype.itemsize)))
+    rounds = -(-len(X) // (size * threads))
+    size = max(min(size, 128), -(-len(X) // max(1, rounds * threads)))
+
+    if xp is not np:
+        size = model.entries // (anatomy.activations + math.prod(X.shape[1:]))
+
+    def copy(part: slice) -> Array:
+        with np.errstate(over="ignore"):
+            return read_only(xp.array(X[part], net.dtype, order="F" if X.ndim == 2 else "C"))
+
+    chunks = threaded_map(copy, batches(len(X), size), xp)
+    if not all(xp.isfinite(chunk).all() for chunk in chunks):
+        finite_array(X, "X")
+        raise InputError(f"X has values that are too large for {net.dtype}")
+    return chunks
+
+
+def sample_count(ranks: Communicator, samples: list[Array]) -> int:
+    """The number of samples on all ranks, if there are any and they differ between ranks."""
+    data = sum(map(row_set_digest, samples)) if ranks.size > 1 else 0
+    counts, digests = zip(*ranks.gather((sum(map(len, samples)), data)), strict=True)
+    if not sum(counts):
+        raise InputError("X has no samples")
+    if ranks.size > 1 and len(set(digests)) == 1:
+        raise InputError(
+            "every rank passed the same samples; with comm=, each rank passes only its own share"
+        )
+    return int(sum(counts))
+
+
+def dealt_to_panels(
+    samples: list[Array], places: Array, outputs: int, comm: Communicator
+) -> dict[int, Array]:
+    """The samples of each of this rank's panels, on the host. Sample k of all ranks is row ``places[k]``.
+
+    The panels depend only on the number of samples. They go round the ranks, so that whatever a kill leaves
+    undone is divided evenly again.
+    """
+    size = max(1, min(_PANEL_ROWS // outputs, int(np.clip(len(places) // 16, 16, 256))))
+    first = sum(comm.gather(sum(map(len, samples)))[: comm.rank])
+    parcels: list[list[tuple[Array, Array]]] = [[] for _ in range(comm.size)]
+    for chunk in map(to_host, samples):
+        own, first = places[first : first + len(chunk)], first + len(chunk)
+        for number in np.unique(own // size):
+            parcels[number % comm.size].append((own[own // size == number], chunk[own // size == number]))
+    panels: dict[int, Array] = {}
+    for own, rows in (piece for parcel in comm.exchange(parcels) for piece in parcel):
+        if (number := int(own[0]) // size) not in panels:
+            panels[number] = np.empty((min(size, len(places) - number * size), *rows.shape[1:]), rows.dtype)
+        panels[number][own % size] = rows
+    return dict(sorted(panels.items()))

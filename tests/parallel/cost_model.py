@@ -1,0 +1,57 @@
+"""Run under mpiexec: the cost model of docs/clusters.md beside counted multiply-adds and bytes."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from mpi4py import MPI
+
+import gnopt
+from gnopt.autodiff.primitives import products
+from tests.oracles import mlp
+
+comm, rng = MPI.COMM_WORLD, np.random.default_rng(0)
+gnopt.solvers.bands._SHARED = 16
+n, R, r, widths = 600, comm.size, 384, (80, 24, 8)
+K = gnopt.gauss_newton(mlp(*widths, activation=gnopt.nn.Tanh), rng.random((n, 80))[comm.rank :: R], comm=comm)
+p, v, w = K.shape[0], rng.random(K.shape[0]), sum(widths[:-1]) + sum(widths[1:]) + 2
+
+
+def sent(action):
+    before = K.comm.array_bytes
+    action()
+    return K.comm.array_bytes - before
+
+
+def counted(a, b):
+    multiply_adds.append(a.size * b.shape[1])
+    return a @ b
+
+
+multiply_adds, products.product = [], counted
+assert sent(lambda: K @ v) == 8 * p * (R > 1)
+assert sum(multiply_adds) == n / R * (2 * 80 * 24 + 4 * 24 * 8)
+assert sent(lambda: K[:30, 50:90]) == 8 * 30 * 40 * (R > 1)
+
+for method, numbers, exchanged in [
+    ("low_rank", r * (p + r), p + 4 * r),
+    ("sampled", r * (w + r), p + 4 * r),
+    ("direct", p * p, 3 * p),
+    ("hierarchical", None, None),
+]:
+    tracemalloc.start()
+    P = gnopt.approximate(K, damping=1e-9, method=method, rank=r if numbers else 32)
+    traced, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    shared = 0
+    if method == "hierarchical":
+        nodes = [node for level in P._tree.levels for node in level.nodes if len(node.rest)]
+        numbers = sum(len(node.rest) * (len(node.rest) + 2 * len(node.skeleton)) for node in nodes)
+        exchanged, shared = 2 * sum(len(node.order) for node in nodes), 5 * p
+        assert numbers <= 3 * 32 * p
+        assert exchanged <= 6 * p
+    assert P.nbytes == pytest.approx(8 * (numbers / R + shared), rel=0.1), method
+    assert traced < 1.1 * P.nbytes + 1e6, method
+    assert sent(lambda P=P: P.solve(v)) == 8 * exchanged * (R > 1), method
+    del P
+print("as modelled")
