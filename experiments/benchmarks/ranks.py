@@ -9,6 +9,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -48,7 +50,7 @@ def on_this_rank(job, folder, name, method=None):
         return gnopt.write_jacobian(gnopt.gauss_newton(work.net, X, work.loss, comm=comm), folder).nbytes
 
     small = gnopt.gauss_newton(work.net, X[:600], work.loss, comm=comm).in_float64()
-    small @ b, small[:300, ::99]
+    small @ b, small[:300, ::99], small.jacobian.columns([0])
     size, seconds = timed(solve if job == "solve" else store)
     if job == "store":
         stored = gnopt.open_jacobian(folder, comm=comm)
@@ -58,16 +60,17 @@ def on_this_rank(job, folder, name, method=None):
 
 
 def disk_rate(folder, size):
-    """Bytes a second for plain sequential writes and an fsync, by the better of one writer and two."""
-    rates = []
+    """Bytes a second for plain sequential writes of random bytes and an fsync, by one writer or two."""
+    piece, rates = os.urandom(1 << 24), []
+
+    def write(writer):
+        write_bytes(Path(folder, str(writer)), [piece] * (int(size) // writers >> 24))
+
     for writers in (1, 2):
-        count, paths = f"count={int(size) // writers >> 24}", [f"of={folder}/{k}" for k in range(writers)]
-        commands = [
-            ["dd", "if=/dev/zero", path, "bs=16M", count, "conv=fsync", "status=none"] for path in paths
-        ]
-        rates.append(
-            size / timed(lambda c=commands: [job.wait() for job in list(map(subprocess.Popen, c))])[1]
-        )
+        with ThreadPoolExecutor(writers) as pool:
+            start = time.perf_counter()
+            list(pool.map(write, range(writers)))
+            rates.append(size / (time.perf_counter() - start))
         cleared(folder)
     return max(rates)
 

@@ -14,6 +14,7 @@ import numpy as np
 from numba import njit
 
 from gnopt.backend import Array, Indices, dots, namespace
+from gnopt.kernels.cuda.launch import blocks_for, launch
 from gnopt.kernels.simd import TILE_WIDTH, VECTOR_BYTES, add, add_totals, grid, load, outer, run, store, zeros
 from gnopt.kernels.thin import last_lanes
 
@@ -32,6 +33,19 @@ class Columns(NamedTuple):
     def explicit(self) -> Array:
         """The columns themselves, of shape (columns, c, samples)."""
         return self.sensitivities[self.units()] * self.inputs[:, None, :]
+
+    def write(self, out: Array, places: Indices, first: int) -> None:
+        """Put the columns in the rows ``places`` of ``out``, from entry ``first`` on, with c running fastest."""
+        xp = namespace(out)
+        g, a = map(xp.ascontiguousarray, self[:2])
+        if xp is np:
+            _write_columns(np.ascontiguousarray(g.swapaxes(1, 2)), a, self.units(), places, first, out)
+            return
+        sizes, indices = (*a.shape, out.shape[1]), map(xp.asarray, (self.units(), places))
+        blocks = blocks_for(a.size * g.shape[1])
+        launch(
+            "columns.gather", blocks, g, a, *indices, *sizes, out[0, first:], REAL=out.dtype, DEPTH=g.shape[1]
+        )
 
     def units(self) -> Indices:
         return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
@@ -73,6 +87,16 @@ def _add_unit_by_unit(out: Array, left: Columns, right: Columns, upper_only: boo
         weighted = dots(sensitivity, right.sensitivities[first:], -2)[units[cols] - first]
         weighted *= right.inputs[cols]
         out[rows, cols] += left.inputs[rows] @ weighted.T
+
+
+@njit(nogil=True, cache=True)
+def _write_columns(g: Array, a: Array, units: Array, places: Array, first: int, out: Array) -> None:
+    samples, depth = g.shape[1:]
+    for p in range(len(a)):
+        source, target = g[units[p]].reshape(-1), out[places[p], first:]
+        for n in range(samples):
+            for c in range(depth):
+                target[np.uint64(n * depth + c)] = source[np.uint64(n * depth + c)] * a[p, n]
 
 
 @njit(nogil=True, cache=True)

@@ -23,6 +23,7 @@ NVCC = shutil.which(
     "nvcc", path=f"{os.environ['PATH']}{os.pathsep}{sysconfig.get_path('purelib')}/nvidia/cu13/bin"
 )
 MACROS = {
+    "columns": "DEPTH=10",
     "gram": "WIDE=3 EACH=2 DEPTH=10 RUN=8 COPY=1",
     "images": "HEIGHT=7 WIDTH=8 R=3 S=2 STEP_H=2 STEP_W=1 PAD_H=1 PAD_W=0 P=4 Q=7",
     "sweep": "INDEX=int RESULT=3 RANK=37 LANES=16 SPAN=32",

@@ -103,11 +103,12 @@ class Chunk(Jacobian):
 
     def columns(self, indices: Indices) -> Array:
         selections, places = select(self.model.anatomy, indices)
-        runs = [
-            self.xp.concatenate([factors.columns(chosen) for chosen in selections])
-            for factors in self.factors()
-        ]
-        return self.xp.concatenate(runs, axis=2).swapaxes(1, 2)[places].reshape(len(indices), -1).T
+        out, order, first = self.xp.empty((len(indices), self.shape[0]), self.dtype), np.argsort(places), 0
+        for factors in self.factors():
+            for chosen in selections:
+                factors.columns(chosen).write(out, order[chosen.span], first)
+            first += factors.linear.samples * self.model.anatomy.outputs
+        return out.T
 
     def gram_diagonal(self) -> Array:
         diagonal = self.xp.zeros(self.shape[1], self.dtype)

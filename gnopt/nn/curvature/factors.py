@@ -43,9 +43,9 @@ class Factors:
         """The sensitivities of some of a group's units, shaped (units, c, samples)."""
         return self._kept(number, units)
 
-    def columns(self, selection: Selection) -> Array:
-        """The selected columns of A, shaped (columns, c, samples)."""
-        return self._columns(selection, self.sensitivities).explicit()
+    def columns(self, selection: Selection) -> Columns:
+        """The selected columns of A."""
+        return self._columns(selection, self.sensitivities)
 
     def squares(self, number: int, basis: Array = None) -> Array:
         """Σ_c sensitivity², shaped (units, samples). A plain layer's units may be rotated to a basis."""
