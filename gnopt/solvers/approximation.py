@@ -93,7 +93,13 @@ class Approximation(ABC):
 
     def solve(self, b: Any) -> Array:
         """P⁻¹b for b of shape (p,) or (p, k). ``gnopt.solve`` turns this into a solution with K + λI."""
-        return self._applied(self._solve, b, "b")
+        return self._applied(self.precondition, b, "b")
+
+    def precondition(self, residuals: Array) -> Array:
+        """``solve`` without its checks, for float64 columns that may differ between ranks by rounding."""
+        # Threads gain little on a few vectors, and go on spinning against the threads of K's next product.
+        with serial_blas() if residuals.shape[1] < 8 and self.matrix.xp is np else nullcontext():
+            return self._solve(residuals)
 
     def sample(self, count: int = 1, *, seed: int = 0, inverse: bool = False) -> Array:
         """``count`` columns drawn from N(0, P), or from N(0, P⁻¹) if ``inverse``."""
@@ -132,9 +138,7 @@ class Approximation(ABC):
         with self.matrix.comm.together():
             vectors = as_columns(value, self.shape[0], name, self.matrix.xp).astype(np.float64, copy=False)
         self.matrix.comm.require_same_arrays("vectors", vectors)
-        # Threads gain little on a few vectors, and go on spinning against the threads of K's next product.
-        with serial_blas() if vectors.shape[1] < 8 and self.matrix.xp is np else nullcontext():
-            return (operation(vectors) if vectors.size else vectors.copy()).reshape(np.shape(value))
+        return (operation(vectors) if vectors.size else vectors.copy()).reshape(np.shape(value))
 
 
 def gaussian(K: Matrix, rng: np.random.Generator, rows: int, cols: int) -> Array:

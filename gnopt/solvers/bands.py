@@ -8,8 +8,9 @@ import numpy as np
 from gnopt.backend import Array, Indices, namespace
 from gnopt.parallel import Communicator
 
+_LOWEST = 8
 _ALONE = 1024
-_SHARED = 128
+_SHARED = 256
 
 
 class Bands:
@@ -18,12 +19,14 @@ class Bands:
     A rank holds its rows as one array. Of a symmetric matrix, only the upper triangle need be filled.
     """
 
-    def __init__(self, count: int, comm: Communicator | None = None) -> None:
+    def __init__(self, count: int, comm: Communicator | None = None, height: int | None = None) -> None:
         self.count, self.comm = count, comm or Communicator()
-        self._height = _ALONE if self.comm.size == 1 else _SHARED
+        turns = max(1, round(count / (2 * self.comm.size * _SHARED)))
+        even = max(_LOWEST, -(-count // (2 * self.comm.size * turns)))
+        self.height = _ALONE if self.comm.size == 1 else height or even
 
     def owners(self, rows: Indices) -> Indices:
-        turn = rows // self._height % (2 * self.comm.size)
+        turn = rows // self.height % (2 * self.comm.size)
         return np.minimum(turn, 2 * self.comm.size - 1 - turn)
 
     @cached_property
@@ -32,7 +35,7 @@ class Bands:
 
     @cached_property
     def _bands(self) -> list[tuple[slice, int, slice]]:
-        ends = [*range(0, self.count, self._height), self.count]
+        ends = [*range(0, self.count, self.height), self.count]
         owners, local = self.owners(np.array(ends)).tolist(), np.searchsorted(self.mine, ends).tolist()
         return [(slice(*ends[k : k + 2]), owners[k], slice(*local[k : k + 2])) for k in range(len(ends) - 1)]
 

@@ -35,7 +35,7 @@ def iterate(K: Matrix, P: Approximation, x: Array, residual: Array, targets: Arr
     active = comm.decide(np.flatnonzero(column_norms(residual) > targets))
     r, direction, previous, steepest = residual[:, active], 0, np.ones(len(active)), 0.0
     while len(active):
-        z = P.solve(r)
+        z = P.precondition(r)
         energies = _dots(r, z)
         direction = comm.broadcast(z + direction * xp.asarray(energies / previous))
         image = K @ direction + P.damping * direction

@@ -32,6 +32,9 @@ class Cholesky:
             self.jitter = jitter * self._scale
             if self._factorize(added):
                 self._roots = self._bands.joined(S[self._on_diagonal])
+                # A solve waits on each corner in turn, so with ranks they are kept where they need no gathering.
+                shared = self._bands if self._comm.size > 1 else []
+                self._corners = {rows.start: S[local, rows].copy() for rows, _, local in shared}
                 return
         raise InputError("K is not positive semidefinite: a block of it has a negative eigenvalue")
 
@@ -43,7 +46,9 @@ class Cholesky:
 
     @property
     def nbytes(self) -> int:
-        return self._packed.nbytes + 2 * self._diagonal.nbytes
+        return sum(
+            part.nbytes for part in (self._packed, self._diagonal, self._roots, *self._corners.values())
+        )
 
     def logdet(self) -> float:
         return 2 * float(self._xp.log(self._roots).sum())
@@ -65,7 +70,7 @@ class Cholesky:
             rest = x[rows] - self._comm.sum(L[local.stop :, rows].T @ x[self._bands.mine[local.stop :]])
             is_mine = owner == self._comm.rank
             x[rows] = self._comm.broadcast(
-                solve_lower(L[local, rows], rest, True) if is_mine else rest, owner
+                solve_lower(self._corners[rows.start], rest, True) if is_mine else rest, owner
             )
         return x
 
@@ -77,7 +82,7 @@ class Cholesky:
         for rows, owner, local in self._bands:
             is_mine = owner == self._comm.rank
             x[rows] = self._comm.broadcast(
-                solve_lower(L[local, rows], own[local]) if is_mine else x[rows], owner
+                solve_lower(self._corners[rows.start], own[local]) if is_mine else x[rows], owner
             )
             own[local.stop :] -= L[local.stop :, rows] @ x[rows]
         return x

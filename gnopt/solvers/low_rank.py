@@ -29,6 +29,7 @@ def low_rank(K: Matrix, damping: float, settings: Settings) -> Woodbury:
     wanted = settings.rank or (order if settings.tol or settings.max_bytes else DEFAULT_RANK)
     limit = max(1, min(wanted, order, affordable_rank(budget, order)))
     sketch = _Columns(K) if K.has_entries else _Products(K)
+    height = Bands(min(limit, DEFAULT_RANK), K.comm).height
     own, count, captured = xp.zeros((0, order)), 0, order * damping * damping
     with progress_bar("low rank", total=limit) as bar:
         while count < limit:
@@ -37,11 +38,11 @@ def low_rank(K: Matrix, damping: float, settings: Settings) -> Woodbury:
             if not len(new) and count:
                 break
             new = new if len(new) else xp.zeros((limit := 1, order))
-            mine = Bands(count + len(new), K.comm).mine[len(own) :] - count
+            mine = Bands(count + len(new), K.comm, height).mine[len(own) :] - count
             own, count = xp.concatenate([own, new[mine]]), count + len(new)
             captured += K.comm.decide(float(((new @ new.T) ** 2).sum())) if settings.tol else 0
             bar.update(len(new))
-    B = Factor(K, Bands(count, K.comm), Rows.from_dense(own) if len(own) else None)
+    B = Factor(K, Bands(count, K.comm, height), Rows.from_dense(own) if len(own) else None)
     return Woodbury(damping, "low_rank", B, 0, B.gram())
 
 

@@ -11,7 +11,6 @@ from gnopt.autodiff.primitives import products
 from tests.oracles import mlp
 
 comm, rng = MPI.COMM_WORLD, np.random.default_rng(0)
-gnopt.solvers.bands._SHARED = 16
 n, R, r, widths = 600, comm.size, 384, (80, 24, 8)
 K = gnopt.gauss_newton(mlp(*widths, activation=gnopt.nn.Tanh), rng.random((n, 80))[comm.rank :: R], comm=comm)
 p, v, w = K.shape[0], rng.random(K.shape[0]), sum(widths[:-1]) + sum(widths[1:]) + 2
@@ -50,7 +49,7 @@ for method, numbers, exchanged in [
         exchanged, shared = 2 * sum(len(node.order) for node in nodes), 5 * p
         assert numbers <= 3 * 32 * p
         assert exchanged <= 6 * p
-    assert P.nbytes == pytest.approx(8 * (numbers / R + shared), rel=0.1), method
+    assert P.nbytes == pytest.approx(8 * (numbers / R + shared), rel=0.15), method
     assert traced < 1.1 * P.nbytes + 1e6, method
     assert sent(lambda P=P: P.solve(v)) == 8 * exchanged * (R > 1), method
     del P

@@ -9,9 +9,11 @@ import io
 import itertools
 import shutil
 import zlib
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +34,7 @@ from gnopt.threads import threaded_map
 BLOCK_BYTES = (1 << 20, 1 << 26)
 """Within these bounds, a block takes a 32nd of K's memory budget."""
 
-_IN_FLIGHT = 2
+_IN_FLIGHT = 3
 
 
 def write_jacobian(K: GramMatrix, folder: PathLike) -> Manifest:
@@ -82,14 +84,21 @@ def _write(K: GramMatrix, folder: Path, plan: Plan) -> None:
         writers = threaded_map(surveyed, list(makers), K.xp)
     _make_room(K, folder, writers)
     unfinished = [writer for writer in writers if writer.missing()]
+    pending: deque[Future[None]] = deque()
     with ThreadPoolExecutor(_IN_FLIGHT) as disk:
-        # The ranks meet after each panel, so that a failure on one soon stops them all.
+        # The disk takes a few blocks while the next is computed. The ranks meet after each panel, so that a
+        # failure on one soon stops them all.
         for turn in progress_bar("write Jacobian", range(max(comm.gather(len(unfinished))))):
             with comm.together():
                 for writer in unfinished[turn : turn + 1]:
-                    writer.write(makers[writer.number](), folder, disk)
-    with comm.together():
-        sync_folder(folder)
+                    for job in writer.jobs(makers[writer.number](), folder):
+                        if len(pending) == _IN_FLIGHT:
+                            pending.popleft().result()
+                        pending.append(disk.submit(job))
+        with comm.together():
+            for future in pending:
+                future.result()
+            sync_folder(folder)
     panels = comm.merge({writer.number: writer.panel() for writer in writers})
     shape, zero_columns = (sum(p.rows for p in panels.values()), K.shape[0]), int((K.diagonal() == 0).sum())
     with comm.together():
@@ -127,8 +136,8 @@ class _PanelWriter:
     def missing(self) -> list[slice]:
         return [cols for cols in self._ranges if cols.start not in self.blocks]
 
-    def write(self, panel: Jacobian, folder: Path, disk: ThreadPoolExecutor) -> None:
-        """The disk takes a few blocks while the next is computed."""
+    def jobs(self, panel: Jacobian, folder: Path) -> Iterator[Callable[[], None]]:
+        """Compute each missing block, and give the call that writes it."""
 
         def store(cols: slice, values: Array) -> None:
             np.lib.format.write_array_header_1_0(
@@ -138,15 +147,10 @@ class _PanelWriter:
             write_bytes(folder / block.file, content)
             self.blocks[cols.start] = block
 
-        pending: list[Future[None]] = []
         for cols in self.missing():
             values = to_host(panel.columns(np.arange(cols.start, cols.stop)).T)
             values = np.ascontiguousarray(values if self.kept.all() else values.compress(self.kept, axis=1)).T
-            if len(pending) == _IN_FLIGHT:
-                pending.pop(0).result()
-            pending.append(disk.submit(store, cols, values))
-        for future in pending:
-            future.result()
+            yield partial(store, cols, values)
 
     def panel(self) -> Panel:
         kept = base64.b64encode(np.packbits(self.kept).tobytes()).decode()

@@ -46,11 +46,12 @@ def snapshot(X: Array, model: Model) -> list[Array]:
 
 def sample_count(ranks: Communicator, samples: list[Array]) -> int:
     """The number of samples on all ranks, if there are any and they differ between ranks."""
-    data = sum(map(row_set_digest, samples)) if ranks.size > 1 else 0
-    counts, digests = zip(*ranks.gather((sum(map(len, samples)), data)), strict=True)
+    count, total = sum(map(len, samples)), sum(float(X.sum(dtype=float)) for X in samples if ranks.size > 1)
+    counts, totals = zip(*ranks.gather((count, total)), strict=True)
     if not sum(counts):
         raise InputError("X has no samples")
-    if ranks.size > 1 and len(set(digests)) == 1:
+    look_alike = ranks.size > 1 and len(set(counts)) == 1 and np.allclose(totals, totals[0])
+    if look_alike and len(set(ranks.gather(sum(map(row_set_digest, samples))))) == 1:
         raise InputError(
             "every rank passed the same samples; with comm=, each rank passes only its own share"
         )
