@@ -21,9 +21,12 @@ from gnopt.matrices.store.reader import open_jacobian
 from gnopt.matrices.store.writer import write_jacobian
 from gnopt.nn.curvature.gauss_newton import gauss_newton
 from gnopt.nn.curvature.hessian import hessian
+from gnopt.nn.pytorch.network import from_torch
 from gnopt.problems.factorization.fit import factorize
 from gnopt.problems.least_squares.fit import least_squares
 from gnopt.problems.training import train
+from gnopt.problems.uncertainty.influence import influence
+from gnopt.problems.uncertainty.laplace import laplace, load_posterior
 from gnopt.progress import show_progress
 from gnopt.solvers.eigen import eigenpairs
 from gnopt.solvers.logdet import logdet
@@ -49,10 +52,14 @@ __all__ = [
     "factorize",
     "from_entries",
     "from_jacobian",
+    "from_torch",
     "gauss_newton",
     "hessian",
+    "influence",
     "kernels",
+    "laplace",
     "least_squares",
+    "load_posterior",
     "logdet",
     "nn",
     "open_jacobian",

@@ -1,12 +1,14 @@
 """``--dry-run``: the memory, disk and work that an experiment needs, from the shapes of its data alone."""
 
 import shutil
+from typing import Any
 
 import numpy as np
 
 from gnopt.checks import format_bytes
+from gnopt.cli.data import inputs_of
 from gnopt.cli.experiment import Experiment
-from gnopt.cli.loading import built_network, inputs_of
+from gnopt.cli.loading import built_network
 from gnopt.cli.report import Report, nearest_existing
 from gnopt.matrices.store.writer import block_bytes
 from gnopt.nn.curvature.gauss_newton import gauss_newton
@@ -31,7 +33,7 @@ def dry_run(command: str, experiment: Experiment, ranks: int, report: Report) ->
     report.say("matrix", f"order {order:,}, from {samples:,} samples on {ranks:,} rank{'s' * (ranks > 1)}")
 
     kept = min(K.memory_budget, 8 * share * (model.anatomy.activations + model.factor_entries))
-    needs = {
+    needs: dict[str, Any] = {
         "the program": _PROGRAM_BYTES,
         "samples": 2 * share * itemsize * np.prod(shape),
         "kept by K": kept,

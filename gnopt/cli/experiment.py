@@ -1,6 +1,7 @@
 """The experiment file: TOML, with every key checked before any work starts."""
 
 import difflib
+import io
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +30,19 @@ def _spelled_plainly(word: Any) -> Any:
     return word.strip().lower().replace("-", "_") if isinstance(word, str) else word
 
 
+def _known_encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)
+    except LookupError:
+        raise ValueError(f"unknown text encoding {name!r}") from None
+    return "utf-8-sig" if name.lower() in ("utf-8", "utf8") else name
+
+
+def _listed(names: Any) -> Any:
+    return [str(name) for name in (names if isinstance(names, list) else [names])]
+
+
+Names = Annotated[list[str], BeforeValidator(_listed)]
 Word = BeforeValidator(_spelled_plainly)
 File = Annotated[Path, AfterValidator(_beside_the_file)]
 Count = Annotated[int, Field(ge=1)]
@@ -59,6 +73,15 @@ class Data(Section):
     targets_name: str | None = None
     divide_by: Positive = 1
     samples: Count | None = None
+    target_columns: Names = []
+    input_columns: Names = []
+    ignore_columns: Names = []
+    classes: Names = []
+    separator: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    decimal: Literal[".", ","] = "."
+    header: bool | None = None
+    skip_rows: Seed = 0
+    encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8-sig"
 
 
 class Solve(Section):

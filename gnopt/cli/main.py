@@ -84,6 +84,11 @@ def _run(options: argparse.Namespace, comm: Communicator) -> int:
         if isinstance(experiment, Experiment):
             with report.phase("read"):
                 job = load(experiment, comm, report.xp)
+            if job.data.classes:
+                report.say(
+                    "classes", ", ".join(f"{k} is {name!r}" for k, name in enumerate(job.data.classes))
+                )
+            report.results |= {"classes": job.data.classes, "input_columns": job.data.columns}
             _COMMANDS[options.command](job, report)
         elif experiment:
             factorize(experiment, report)

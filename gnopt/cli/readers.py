@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from gnopt.backend import Array
-from gnopt.errors import FormatError, InputError
+from gnopt.errors import FormatError, GnoptError, InputError
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _DAMAGE = (
@@ -51,7 +51,7 @@ class StoredArray:
         count, rest = (self.shape or (1,))[0], math.prod(self.shape[1:])
         first, stop, _ = rows.indices(count)
         runs, width = (rest, 1) if self.is_column_major else (1, rest)
-        with _opened(self.path, self.member) as file:
+        with opened(self.path, self.member) as file:
             content = bytearray()
             for run in range(runs):
                 _advance(file, self.offset + (run * count + first) * width * self.dtype.itemsize)
@@ -79,6 +79,15 @@ def stored_array(path: Path, name: str | None, setting: str) -> StoredArray:
     return arrays[name]
 
 
+def holds_arrays(path: Path) -> bool:
+    """Whether the file begins like one of the binary formats, rather than like text."""
+    with opened(path) as file:
+        start = file.read(9)
+    return bool(
+        start.startswith((b"\x93NUMPY", b"PK\x03\x04", b"\0\0")) or start[4:] == b"\0\0\0\0{" or not start
+    )
+
+
 def read_array(path: Path, name: str | None, setting: str) -> Array:
     return stored_array(path, name, setting).read()
 
@@ -89,13 +98,13 @@ def read_arrays(path: Path) -> dict[str, Array]:
 
 
 @contextmanager
-def _opened(path: Path, member: str | None = None) -> Iterator[Any]:
+def opened(path: Path, member: str | None = None) -> Iterator[Any]:
     try:
         with ExitStack() as stack:
             file: Any = stack.enter_context(open(path, "rb"))
             file = stack.enter_context(gzip.open(file)) if file.peek(2).startswith(b"\x1f\x8b") else file
             yield file if member is None else stack.enter_context(zipfile.ZipFile(file).open(member))
-    except FormatError:
+    except GnoptError:
         raise
     except _DAMAGE as error:
         raise FormatError(f"{path} cannot be read: {error}") from error
@@ -111,7 +120,7 @@ def _advance(file: Any, place: int | None) -> int:
 
 
 def _contents(path: Path) -> dict[str, StoredArray]:
-    with _opened(path) as file:
+    with opened(path) as file:
         start = file.read(9)
         if start.startswith(b"\x93NUMPY"):
             return {"": _npy(path, None)}
@@ -132,7 +141,7 @@ def _contents(path: Path) -> dict[str, StoredArray]:
 
 
 def _npy(path: Path, member: str | None) -> StoredArray:
-    with _opened(path, member) as file:
+    with opened(path, member) as file:
         is_first_version = np.lib.format.read_magic(file) == (1, 0)
         read_header = (
             np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0

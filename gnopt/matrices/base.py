@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
@@ -90,9 +90,9 @@ class Matrix(ABC):
     def _promoted(self) -> "Matrix":
         return self._in_float64()
 
-    def in_float64(self) -> "Matrix":
+    def in_float64(self) -> Self:
         """The same matrix, with its entries and products computed in float64 from the same stored values."""
-        return self if self.dtype == np.float64 else self._promoted
+        return self if self.dtype == np.float64 else cast(Self, self._promoted)
 
     def ordering(self) -> list[Indices] | None:
         """All indices, as groups that belong together, with coupled groups adjacent; None if unknown."""

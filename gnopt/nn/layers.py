@@ -16,7 +16,10 @@ class Layer(ABC):
     """A function of a batch and of named parameters, which treats each sample on its own.
 
     A layer holds settings, not values. To write one, give ``apply`` in plain NumPy.
+    ``sample_shape`` is the shape of one input, if the layer tells it.
     """
+
+    sample_shape: tuple[int, ...] | None = None
 
     def initial_parameters(self, rng: np.random.Generator) -> dict[str, Array]:
         """Starting values by name, in their order in the flat vector."""
@@ -50,6 +53,7 @@ class Dense(Layer):
     def __post_init__(self) -> None:
         whole_number(self.in_features, "in_features")
         whole_number(self.out_features, "out_features")
+        object.__setattr__(self, "sample_shape", (self.in_features,))
 
     def initial_parameters(self, rng: np.random.Generator) -> dict[str, Array]:
         return uniform_start(rng, (self.out_features, self.in_features), self.bias)

@@ -50,13 +50,18 @@ class Root:
 class Loss(ABC):
     """A loss ℓ(f, y) of one sample's outputs f and target y."""
 
-    @abstractmethod
-    def total(self, outputs: Array, targets: Array) -> Array:
-        """Σ ℓ over the samples, for outputs that may be traced and targets from ``checked_targets``."""
+    def total(self, outputs: Array, targets: Array, weights: Array = None) -> Array:
+        """Σ weight·ℓ over the samples, for outputs that may be traced and targets from ``checked_targets``."""
+        terms = self._terms(outputs, targets)
+        return np.sum(terms if weights is None else terms.reshape(len(weights), -1) * weights[:, None])
 
     @abstractmethod
-    def root(self, outputs: Array, scale: float) -> Root:
-        """L with LᵀL = scale·∇²ℓ, for outputs of shape (outputs, samples)."""
+    def _terms(self, outputs: Array, targets: Array) -> Array:
+        """A row for each sample, which adds up to its ℓ."""
+
+    @abstractmethod
+    def root(self, outputs: Array, scale: Any) -> Root:
+        """L with LᵀL = scale·∇²ℓ, for outputs of shape (outputs, samples), and one scale or one each."""
 
     def check_outputs(self, shape: tuple[int, ...]) -> None:
         """Refuse outputs of a shape to which this loss gives no meaning."""
@@ -73,21 +78,21 @@ class Loss(ABC):
 class Squared(Loss):
     """ℓ = ½‖f − y‖²."""
 
-    def total(self, outputs: Array, targets: Array) -> Array:
-        return np.sum((outputs - targets.astype(outputs.dtype, copy=False)) ** 2) / 2
+    def _terms(self, outputs: Array, targets: Array) -> Array:
+        return (outputs - targets.astype(outputs.dtype, copy=False)) ** 2 / 2
 
-    def root(self, outputs: Array, scale: float) -> Root:
-        return Root(namespace(outputs).full((1, 1), scale**0.5, outputs.dtype))
+    def root(self, outputs: Array, scale: Any) -> Root:
+        return Root(namespace(outputs).asarray(scale**0.5, outputs.dtype).reshape(1, -1))
 
 
 class BinaryCrossEntropy(Loss):
     """ℓ = Σ log(1 + eᶠ) − y·f over the logits f, for targets from 0 to 1."""
 
-    def total(self, outputs: Array, targets: Array) -> Array:
+    def _terms(self, outputs: Array, targets: Array) -> Array:
         y = targets.astype(outputs.dtype, copy=False)
-        return np.sum(y * np.logaddexp(0, -outputs) + (1 - y) * np.logaddexp(0, outputs))
+        return y * np.logaddexp(0, -outputs) + (1 - y) * np.logaddexp(0, outputs)
 
-    def root(self, outputs: Array, scale: float) -> Root:
+    def root(self, outputs: Array, scale: Any) -> Root:
         return Root((scale * sigmoid_derivative(outputs)) ** 0.5)
 
     def checked_targets(self, y: Any, shape: tuple[int, ...]) -> Array:
@@ -99,13 +104,13 @@ class BinaryCrossEntropy(Loss):
 class CrossEntropy(Loss):
     """ℓ = log Σ eᶠ − f[y] for logits f. Targets are class numbers, or rows of probabilities."""
 
-    def total(self, outputs: Array, targets: Array) -> Array:
+    def _terms(self, outputs: Array, targets: Array) -> Array:
         surprise = logsumexp(outputs, axis=1, keepdims=True) - outputs
         if targets.ndim == 2:
-            return np.sum(surprise * targets.astype(outputs.dtype, copy=False))
-        return np.sum(surprise[np.arange(len(targets)), targets])
+            return surprise * targets.astype(outputs.dtype, copy=False)
+        return surprise[np.arange(len(targets)), targets]
 
-    def root(self, outputs: Array, scale: float) -> Root:
+    def root(self, outputs: Array, scale: Any) -> Root:
         p = namespace(outputs).exp(outputs - outputs.max(axis=0))
         p /= p.sum(axis=0)
         return Root((scale * p) ** 0.5, p)

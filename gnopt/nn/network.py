@@ -1,6 +1,7 @@
 """A network: an architecture and one flat vector of parameters, neither of which ever changes."""
 
 import copy
+import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,8 +12,8 @@ from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.primitives.structure import cast, dtype_of
 from gnopt.autodiff.tracer import Tracer, concrete
 from gnopt.autodiff.transforms import as_float, jvp
-from gnopt.backend import Array, namespace, read_only
-from gnopt.checks import finite_array, whole_number
+from gnopt.backend import Array, namespace, read_only, to_host
+from gnopt.checks import finite_array, one_of, whole_number
 from gnopt.errors import InputError
 from gnopt.nn.layers import Layer
 from gnopt.nn.layout import Layout, Position
@@ -55,6 +56,42 @@ class Network(Layer):
         network = copy.copy(self)
         network.parameters = read_only(np.copy(flat))
         return network
+
+    def only(self, *names: str | int) -> "Network":
+        """The same function of fewer parameters: those with these names, or in these layers. The rest is frozen.
+
+        ``only("fc", "0.bias")`` keeps ``fc.weight``, ``fc.bias`` and ``0.bias``, in the network's own order.
+        """
+        whole = self.whole()
+        owners = {
+            name: [".".join(name.split(".")[: k + 1]) for k in range(name.count(".") + 1)]
+            for name in whole.layout.shapes
+        }
+        known = dict.fromkeys(owner for own in owners.values() for owner in own)
+        wanted = {one_of(str(name), known, "layer or parameter") for name in names or [""]}
+        return Partial(whole, [name for name, own in owners.items() if wanted.intersection(own)])
+
+    def whole(self) -> "Network":
+        """The network with nothing frozen."""
+        return self
+
+    def frozen_parameters(self) -> dict[str, Array]:
+        return {}
+
+    def state(self) -> dict[str, Array]:
+        """The parameters by name, with whatever else a PyTorch module of this network would hold."""
+        return self.named_parameters()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of all weights, frozen ones too, as tensors for a PyTorch module's ``load_state_dict``."""
+        tensor = importlib.import_module("torch").tensor
+        return {name: tensor(to_host(value)) for name, value in self.whole().state().items()}
+
+    def require_sample_shape(self, x: Array) -> None:
+        if x.shape[1:] != self.sample_shape:
+            raise InputError(
+                f"this network takes samples of shape {self.sample_shape}, but X has shape {x.shape}"
+            )
 
     def beside(self, X: Any) -> Self:
         """This network, or a copy on the device if X is there and its parameters are not."""
@@ -100,6 +137,32 @@ class Network(Layer):
         if not isinstance(x, Tracer):
             return namespace(concrete(self.parameters), x).asarray(finite_array(x, "X"), self.dtype)
         return x if dtype_of(x) == self.dtype else cast(x, dtype=self.dtype.name)
+
+
+class Partial(Network):
+    """A network of which only some parameters vary."""
+
+    def __init__(self, whole: Network, names: list[str]) -> None:
+        self._whole, self.sample_shape, named = whole, whole.sample_shape, whole.named_parameters()
+        super().__init__({name: named[name] for name in names})
+
+    def apply(self, x: Array, parameters: dict[str, Array]) -> Array:
+        frozen = {name: value.astype(x.dtype, copy=False) for name, value in self.frozen_parameters().items()}
+        return self._whole.apply(x, self._whole.named_parameters() | frozen | parameters)
+
+    def whole(self) -> Network:
+        named = self._whole.named_parameters() | self.named_parameters()
+        return self._whole.with_parameters({name: value.astype(self.dtype) for name, value in named.items()})
+
+    def frozen_parameters(self) -> dict[str, Array]:
+        return {
+            name: value
+            for name, value in self._whole.named_parameters().items()
+            if name not in self.layout.shapes
+        }
+
+    def __repr__(self) -> str:
+        return f"<{self.layout.size:,} parameters of {self._whole!r}>"
 
 
 @dataclass(frozen=True, eq=False)
@@ -149,6 +212,7 @@ class Sequential(Network):
                 named |= {f"{position}.{name}": value for name, value in values.items()}
                 self._names.append({name: f"{position}.{name}" for name in values})
         super().__init__(named)
+        self.sample_shape = layers[0].sample_shape if layers else None
 
     def apply(self, x: Array, parameters: dict[str, Array]) -> Array:
         for position in range(len(self.layers)):

@@ -11,6 +11,12 @@ from gnopt.errors import InputError
 from gnopt.nn.layers import Layer
 
 
+def standardized(x: Array, count: int, eps: float) -> Array:
+    """(x − mean)/√(variance + eps) over the last ``count`` axes."""
+    centred = x - x.mean(axes := tuple(range(-count, 0)), keepdims=True)
+    return centred / np.sqrt(np.square(centred).mean(axes, keepdims=True) + eps)
+
+
 class LayerNorm(Layer):
     """y = (x − mean)/√(variance + eps)·weight + bias, over the last axes, which have ``normalized_shape``."""
 
@@ -25,12 +31,9 @@ class LayerNorm(Layer):
         return {"weight": np.ones(self.shape), "bias": np.zeros(self.shape)}
 
     def apply(self, x: Array, parameters: dict[str, Array]) -> Array:
-        axes = tuple(range(-len(self.shape), 0))
-        if x.shape[1:][axes[0] :] != self.shape:
+        if x.shape[1:][-len(self.shape) :] != self.shape:
             raise InputError(f"{self} got samples of shape {x.shape[1:]}")
-        centred = x - x.mean(axes, keepdims=True)
-        spread = np.sqrt(np.square(centred).mean(axes, keepdims=True) + self.eps)
-        return scale_shift(centred / spread, *parameters.values(), after=0)
+        return scale_shift(standardized(x, len(self.shape), self.eps), *parameters.values(), after=0)
 
     def unit(self, outputs: Array, row: int) -> Array:
         return np.moveaxis(outputs, -len(self.shape), 0)[row]

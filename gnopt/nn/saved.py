@@ -18,8 +18,7 @@ from gnopt.autodiff.lineage.trace import as_tuples
 from gnopt.autodiff.tracer import concrete
 from gnopt.backend import Array, namespace, to_host
 from gnopt.errors import FormatError, InputError
-from gnopt.nn.layers import Dense, Layer
-from gnopt.nn.network import Network, Sequential
+from gnopt.nn.network import Network
 from gnopt.storage import PathLike, array_digest, parse_document, write_bytes
 
 FORMAT, VERSION = "gnopt-network", 1
@@ -35,10 +34,7 @@ class GraphNetwork(Network):
         self._constants = [value_of(leaf) for leaf in trace.leaves[1 + len(named) :]]
 
     def apply(self, x: Array, parameters: dict[str, Array]) -> Array:
-        if x.shape[1:] != self.sample_shape:
-            raise InputError(
-                f"this network takes samples of shape {self.sample_shape}, but X has shape {x.shape}"
-            )
+        self.require_sample_shape(x)
         operations, xp = list(self.trace.graph.operations), namespace(concrete(x))
         for slot, of_three in self._growth.items():
             of_two = operations[int(slot)]
@@ -59,9 +55,10 @@ class GraphNetwork(Network):
 
 def save(net: Network, path: PathLike, example_input: Any = None) -> None:
     """Write the network atomically. ``example_input``, a batch, is needed unless a ``Dense`` comes first."""
-    write_bytes(
-        path, network_bytes(net, sample_shape(net) if example_input is None else np.shape(example_input)[1:])
-    )
+    shape = net.sample_shape if example_input is None else np.shape(example_input)[1:]
+    if shape is None:
+        raise InputError(f"the shape of the inputs does not follow from {net!r}; give example_input")
+    write_bytes(path, network_bytes(net, tuple(shape)))
 
 
 def load(path: PathLike) -> GraphNetwork:
@@ -89,7 +86,7 @@ def network_bytes(
         "run": run,
     }
     return safetensors.numpy.save(
-        named | {name: to_host(array) for name, array in (arrays or {}).items()},
+        named | {name: np.ascontiguousarray(to_host(array)) for name, array in (arrays or {}).items()},
         {"gnopt": json.dumps(document)},
     )
 
@@ -116,15 +113,6 @@ def read_network(path: PathLike) -> tuple[GraphNetwork, Any, dict[str, Array]]:
         return net, document["run"], tensors
     except KeyError as error:
         raise FormatError(f"{path} is damaged: it lacks {error}") from error
-
-
-def sample_shape(layer: Layer) -> tuple[int, ...]:
-    """The shape of one input, where the first layer tells it."""
-    if isinstance(layer, Sequential) and layer.layers:
-        return sample_shape(layer.layers[0])
-    if isinstance(layer, Dense | GraphNetwork):
-        return (layer.in_features,) if isinstance(layer, Dense) else layer.sample_shape
-    raise InputError(f"the shape of the inputs does not follow from {layer!r}; give example_input")
 
 
 def _traced(net: Network, named: dict[str, Array], shape: tuple[int, ...]) -> Trace:

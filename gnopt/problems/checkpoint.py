@@ -29,7 +29,7 @@ class Checkpoint:
         if self.path.is_dir():
             raise InputError(f"the checkpoint must be a file, but {self.path} is a folder")
         net, run, arrays = read_network(self.path)
-        if run is None:
+        if run is None or "format" in run:
             raise InputError(f"{self.path} is a saved network, not a checkpoint; choose another path")
         if run.get("version") != VERSION:
             raise FormatError(

@@ -45,6 +45,7 @@ def train(
     *,
     max_iterations: int = 200,
     weight_decay: float = 0.0,
+    sample_weights: Any = None,
     batch_size: int | None = None,
     validation: tuple[Any, Any] | None = None,
     checkpoint: PathLike | None = None,
@@ -57,12 +58,13 @@ def train(
 ) -> Run:
     """Minimise the mean ``loss`` of ``net`` on (X, y), plus ½·weight_decay·‖θ‖², from its parameters.
 
+    ``sample_weights`` multiply the samples' losses before the mean is taken.
     ``batch_size`` takes each step's curvature from that many samples, and ``method`` names its solver.
     ``validation=(X, y)`` records the mean loss on other data. ``checkpoint`` is a file that is written after
     each iteration, and from which the same call resumes. ``callback(network, iteration)`` sees each
     accepted point, and stops the run by returning True. With ``comm``, each rank passes its own samples.
     """
-    K = gauss_newton(net, X, loss, comm=comm, memory_budget=memory_budget)
+    K = gauss_newton(net, X, loss, sample_weights=sample_weights, comm=comm, memory_budget=memory_budget)
     ranks, settings = K.comm, checked_problem(K, 0, method, seed=seed)[2]
     with ranks.together():
         y = K.checked_targets(y)
@@ -125,7 +127,7 @@ def _origin(problem: Supervised, held_out: tuple[GaussNewton, Array] | None) -> 
     def paired(K: GaussNewton, y: Array) -> str:
         """A hash of the samples with their targets, in any order and on any ranks."""
         pairs = (
-            np.hstack([to_host(part).reshape(len(part), -1) for part in (chunk.X, targets)])
+            np.hstack([chunk.samples.rows(), to_host(targets).reshape(len(targets), -1)])
             for chunk, targets in K.chunks_with_targets(y)
         )
         return f"{sum(K.comm.gather(sum(map(row_set_digest, pairs)))):x}"

@@ -33,7 +33,7 @@ class Cholesky:
             if self._factorize(added):
                 self._roots = self._bands.joined(S[self._on_diagonal])
                 # A solve waits on each corner in turn, so with ranks they are kept where they need no gathering.
-                shared = self._bands if self._comm.size > 1 else []
+                shared = list(self._bands) if self._comm.size > 1 else []
                 self._corners = {rows.start: S[local, rows].copy() for rows, _, local in shared}
                 return
         raise InputError("K is not positive semidefinite: a block of it has a negative eigenvalue")

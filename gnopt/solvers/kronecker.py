@@ -88,7 +88,7 @@ class Kronecker(Approximation):
         values: Array,
     ) -> None:
         super().__init__(K, damping, method)
-        self._layers, self._values = layers, K.xp.maximum(values, 0)
+        self._layers, self.values = layers, K.xp.maximum(values, 0)
         self._shift = damping or 1e-14 * float(values.max()) or 1.0
 
     def _product(self, vectors: Array) -> Array:
@@ -101,19 +101,19 @@ class Kronecker(Approximation):
         return self._restored(gaussian(self.matrix, rng, self.shape[0], count) * self._eigenvalues() ** 0.5)
 
     def _redamped(self, damping: float) -> "Kronecker":
-        return Kronecker(self.matrix, damping, self.method, self._layers, self._values)
+        return Kronecker(self.matrix, damping, self.method, self._layers, self.values)
 
     def logdet(self) -> float:
         return float(self.matrix.xp.log(self._eigenvalues()).sum())
 
     @property
     def nbytes(self) -> int:
-        return self._values.nbytes + sum(
+        return self.values.nbytes + sum(
             side.nbytes for _, basis in self._layers for side in basis if side is not None
         )
 
     def _eigenvalues(self) -> Array:
-        return self._values[:, None] + self._shift
+        return self.values[:, None] + self._shift
 
     def _restored(self, vectors: Array) -> Array:
         """Q·V. If the ranks divide the units, V need be right only in this rank's."""

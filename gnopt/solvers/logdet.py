@@ -16,7 +16,7 @@ from gnopt.solvers.approximation import Approximation
 from gnopt.solvers.methods import checked_problem
 from gnopt.solvers.solve import chosen_preconditioner
 
-_SMALL = 2048
+SMALL = 2048
 _MAX_STEPS = 5000
 
 
@@ -49,7 +49,7 @@ def logdet(
     if (
         method == "auto"
         and preconditioner is None
-        and order <= _SMALL
+        and order <= SMALL
         and 8 * order**2 <= settings.budget(matrix)
     ):
         method = "direct"

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -54,11 +55,12 @@ class Factor:
 
 
 class Woodbury(Approximation):
-    """μ is λ + ``floor``, where the floor stands for the part of K that B is known to miss."""
+    """μ is λ + ``floor``, where the floor stands for the part of K that B is known to miss.
 
-    def __init__(
-        self, damping: float, method: str, B: Factor, floor: float, gram: "Array | Woodbury"
-    ) -> None:
+    ``gram`` is ``B.gram()``, or a Woodbury of the same B that already holds it.
+    """
+
+    def __init__(self, damping: float, method: str, B: Factor, floor: float, gram: Any) -> None:
         super().__init__(B.matrix, damping, method)
         self._B, self.floor, self.rank, mine = B, floor, B.bands.count, B.bands.mine
         is_known = isinstance(gram, Woodbury)

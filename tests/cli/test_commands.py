@@ -197,7 +197,7 @@ def test_under_mpiexec(folder, ranks):
         ("data.inputs=cut", "cut cannot be read: its header gives the shape (50, 2, 3)"),
         ("data.inputs=cut.gz", "cut.gz cannot be read"),
         ("data.inputs=objects.npy", "objects.npy cannot be read"),
-        ("data.inputs=run.toml", "not an .npy, .npz, safetensors or IDX file"),
+        ("model.weights=run.toml", "not an .npy, .npz, safetensors or IDX file"),
         ("data.inputs=both.npz", "set data.inputs_name"),
         ("data.targets=high.npy", "high.npy: y[2] is 3"),
         ("data.targets=b.npy", "b.npy has shape (53,), but"),

@@ -65,3 +65,28 @@ def test_a_dense_matrix_with_gaps_chooses_its_own_penalty(xp, rng):
     low = gnopt.factorize(xp.asarray(np.where(rng.random(whole.shape) < 0.2, np.nan, whole)), 1)
     np.testing.assert_allclose(fetched(low.U @ low.V.T), whole, rtol=1e-4)
     assert not fetched(low.row_offsets).any()
+
+
+@pytest.mark.parametrize("approximation", ["full", "kronecker"])
+def test_a_posterior_and_influence(approximation, xp, rng, tmp_path):
+    net, X, y, weights = (
+        mlp(5, 7, 3).only(2, "0.weight"),
+        rng.random((30, 5)),
+        rng.integers(3, size=30),
+        rng.random(30),
+    )
+
+    def results(X, y, device):
+        post = gnopt.laplace(
+            net, X, y, "cross_entropy", approximation=approximation, sample_weights=weights
+        ).tuned()
+        post.save(tmp_path / "posterior")
+        post = gnopt.load_posterior(tmp_path / "posterior", device=device)
+        effects = gnopt.influence(net, X, y, X[:2], y[:2], loss="cross_entropy", damping=0.1)
+        return post.log_evidence(), post.sample(2), post.variance(X[:4]), post.probabilities(X[:4]), effects
+
+    (evidence, draws, *found), host = results(xp.asarray(X), xp.asarray(y), "cuda"), results(X, y, "cpu")
+    assert evidence == pytest.approx(host[0])
+    assert fetched(draws).shape == host[1].shape
+    for own, expected in zip(found, host[2:], strict=True):
+        assert_close(own, expected, 1e-7)

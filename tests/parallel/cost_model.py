@@ -22,6 +22,10 @@ def sent(action):
     return K.comm.array_bytes - before
 
 
+def band(rows):
+    return (R > 1) * min(256, rows / 2 / R)
+
+
 def counted(a, b):
     multiply_adds.append(a.size * b.shape[1])
     return a @ b
@@ -33,9 +37,9 @@ assert sum(multiply_adds) == n / R * (2 * 80 * 24 + 4 * 24 * 8)
 assert sent(lambda: K[:30, 50:90]) == 8 * 30 * 40 * (R > 1)
 
 for method, numbers, exchanged in [
-    ("low_rank", r * (p + r), p + 4 * r),
-    ("sampled", r * (w + r), p + 4 * r),
-    ("direct", p * p, 3 * p),
+    ("low_rank", r * (p + r + band(r)), p + 4 * r),
+    ("sampled", r * (w + r + band(r)), p + 4 * r),
+    ("direct", p * (p + band(p)), 3 * p),
     ("hierarchical", None, None),
 ]:
     tracemalloc.start()
@@ -49,7 +53,7 @@ for method, numbers, exchanged in [
         exchanged, shared = 2 * sum(len(node.order) for node in nodes), 5 * p
         assert numbers <= 3 * 32 * p
         assert exchanged <= 6 * p
-    assert P.nbytes == pytest.approx(8 * (numbers / R + shared), rel=0.15), method
+    assert P.nbytes == pytest.approx(8 * (numbers / R + shared), rel=0.1), method
     assert traced < 1.1 * P.nbytes + 1e6, method
     assert sent(lambda P=P: P.solve(v)) == 8 * exchanged * (R > 1), method
     del P

@@ -43,7 +43,7 @@ class Panel:
     @classmethod
     def parsed(cls, entry: dict[str, Any]) -> Self:
         blocks = [Block(**block | {"columns": tuple(block["columns"])}) for block in entry["blocks"]]
-        return cls(**entry | {"blocks": blocks})
+        return cls(entry["rows"], entry["kept"], blocks)
 
     def kept_rows(self) -> Indices:
         return np.flatnonzero(

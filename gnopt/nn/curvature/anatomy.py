@@ -58,7 +58,7 @@ class Anatomy:
             raise InputError("a layer branches on the values in its batch; use np.where instead")
         if operations[output].shape[:1] != (1,):
             raise InputError("the network's outputs must have one row for each sample of X")
-        self.output_shape = operations[output].shape[1:]
+        self.sample_shape, self.output_shape = sample.shape[1:], operations[output].shape[1:]
         self.outputs = math.prod(self.output_shape)
         self.size = network.layout.size
         self._live = sorted(self.graph.live_slots([output]))
@@ -147,9 +147,11 @@ class Anatomy:
             if operations[slot].primitive in LAYER_PRIMITIVES:
                 layers[operations[slot].operands[1:]].append(slot)
         groups = []
-        for parameters, slots in layers.items():
-            is_own = all(parameter in indices and users[parameter] == slots for parameter in parameters)
-            if is_own and self._by_sample.issuperset(operations[slot].operands[0] for slot in slots):
+        for operands, slots in layers.items():
+            parameters = [operand for operand in operands if operand in indices and users[operand] == slots]
+            if parameters[:1] == [operands[0]] and self._by_sample.issuperset(
+                operations[slot].operands[0] for slot in slots
+            ):
                 first, arrays = operations[slots[0]], [indices.pop(parameter) for parameter in parameters]
                 units = arrays[0].size if first.primitive is scale_shift else len(arrays[0])
                 grid = np.hstack([array.reshape(units, -1) for array in arrays])

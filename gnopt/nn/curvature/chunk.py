@@ -1,12 +1,13 @@
 """The rows of A for a few hundred samples: as many as one thread can work on in its cache."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, batches, namespace, read_only
+from gnopt.backend import Array, Indices, batches, dots, namespace, read_only, to_host
 from gnopt.matrices.jacobian import Jacobian
 from gnopt.matrices.rows import RowFactors, Rows
 from gnopt.nn.curvature.anatomy import Anatomy
@@ -16,6 +17,28 @@ from gnopt.nn.curvature.linearization import Linearization
 from gnopt.nn.curvature.selection import select
 from gnopt.nn.losses import Loss
 from gnopt.nn.network import Network
+
+
+@dataclass(frozen=True, eq=False)
+class Samples:
+    """Inputs, and the weight of each in float64, or None if all are 1."""
+
+    X: Array
+    weights: Array = None
+
+    def __len__(self) -> int:
+        return len(self.X)
+
+    def __getitem__(self, index: Any) -> "Samples":
+        return Samples(self.X[index], None if self.weights is None else self.weights[index])
+
+    def total_weight(self) -> float:
+        return len(self) if self.weights is None else float(self.weights.sum())
+
+    def rows(self) -> Array:
+        """On the host, a row for each sample with its weight last."""
+        rows = to_host(self.X).reshape(len(self), math.prod(self.X.shape[1:]))
+        return rows if self.weights is None else np.column_stack([rows, to_host(self.weights)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,13 +53,15 @@ class Model:
     loss: Loss
     scale: float
     entries: int
+    is_weighted: bool = False
 
     def astype(self, dtype: Any) -> "Model":
         return replace(self, network=self.network.with_parameters(self.network.parameters.astype(dtype)))
 
-    def linearize(self, X: Array) -> Linearization:
-        inputs = read_only(X.astype(self.network.dtype, copy=False))
-        return Linearization(self.network, self.anatomy, inputs, self.loss, self.scale, self.entries)
+    def linearize(self, samples: Samples) -> Linearization:
+        inputs = read_only(samples.X.astype(self.network.dtype, copy=False))
+        scale = self.scale if samples.weights is None else (self.scale * samples.weights).astype(inputs.dtype)
+        return Linearization(self.network, self.anatomy, inputs, self.loss, scale, self.entries)
 
     @property
     def factor_entries(self) -> int:
@@ -47,19 +72,21 @@ class Model:
 
 
 class Chunk(Jacobian):
-    """A's rows for the samples X, sample by sample with the outputs' index fastest."""
+    """A's rows for some samples, sample by sample with the outputs' index fastest."""
 
-    def __init__(self, model: Model, X: Array, keeps_activations: bool, keeps_factors: bool) -> None:
+    def __init__(self, model: Model, samples: Samples, keeps_activations: bool, keeps_factors: bool) -> None:
         super().__init__(
-            (len(X) * model.anatomy.outputs, model.anatomy.size), model.network.dtype, namespace(X)
+            (len(samples) * model.anatomy.outputs, model.anatomy.size),
+            model.network.dtype,
+            namespace(samples.X),
         )
-        self.model, self.X = model, X
+        self.model, self.samples, self.X = model, samples, samples.X
         self._keeps_activations, self._keeps_factors = keeps_activations, keeps_factors
         self._linearization: Linearization | None = None
         self._factors: list[Factors] = []
 
     def linearization(self) -> Linearization:
-        linear = self._linearization or self.model.linearize(self.X)
+        linear = self._linearization or self.model.linearize(self.samples)
         if self._keeps_activations:
             self._linearization = linear
         return linear
@@ -110,6 +137,13 @@ class Chunk(Jacobian):
             first += factors.linear.samples * self.model.anatomy.outputs
         return out.T
 
+    def directional_slopes(self, slopes: Array, vectors: Array) -> Array:
+        """slopesₙᵀ·Jₙ·V, of shape (samples, k), for slopes shaped like the outputs."""
+        linear, slopes = self.linearization(), slopes.reshape(len(self.X), -1).T
+        return self.xp.concatenate(
+            [dots(linear.push_forward(vectors.T[part]), slopes, -2) for part in self._passes(vectors)]
+        ).T
+
     def gram_diagonal(self) -> Array:
         diagonal = self.xp.zeros(self.shape[1], self.dtype)
         for factors in self._factors or self._new_factors():  # The diagonal is asked for only once.
@@ -124,7 +158,7 @@ class Chunk(Jacobian):
     def _rows(self, indices: Indices) -> Rows:
         """Each row is a sample of its own, with that one row of L as its seed."""
         samples, outputs = np.divmod(indices, self.model.anatomy.outputs)
-        linear = self.model.linearize(self.X[samples])
+        linear = self.model.linearize(self.samples[samples])
         chosen = self.xp.zeros((1, self.model.anatomy.outputs, len(indices)), self.dtype)
         chosen[0, outputs, np.arange(len(indices))] = 1
         factors = Factors(linear, linear.root.apply_transpose(chosen))
@@ -146,7 +180,7 @@ class Chunk(Jacobian):
             batches(len(self.X), self.model.entries // max(entries, self.model.factor_entries)),
         )
         for part in parts:
-            linear = self.linearization() if len(parts) == 1 else self.model.linearize(self.X[part])
+            linear = self.linearization() if len(parts) == 1 else self.model.linearize(self.samples[part])
             if anatomy.head is None:
                 shape = (anatomy.outputs, anatomy.outputs, linear.samples)
                 rows = self.xp.broadcast_to(self.xp.eye(anatomy.outputs, dtype=self.dtype)[:, :, None], shape)

@@ -111,7 +111,7 @@ class Factors:
         """This chunk's terms of many blocks by one launch on a device, for columns as in ``Anatomy.places``."""
         xp, layers, columns = self.xp, [], places.copy()
         columns[0] = np.searchsorted(numbers := np.flatnonzero(np.bincount(places[0])), places[0])
-        for number in numbers:
+        for number in numbers.tolist():
             if self.groups[number].kind == "plain":
                 carried = xp.ascontiguousarray(self._all_kept(number)).swapaxes(0, 1)
                 inputs = xp.ascontiguousarray(self.linear.inputs[self.groups[number].slots[0]].T)

@@ -19,9 +19,9 @@ from gnopt.matrices.base import Costs, checked_budget
 from gnopt.matrices.gram import GramMatrix
 from gnopt.matrices.jacobian import Jacobian
 from gnopt.nn.curvature.anatomy import Anatomy
-from gnopt.nn.curvature.chunk import Chunk, Model
+from gnopt.nn.curvature.chunk import Chunk, Model, Samples
 from gnopt.nn.curvature.jacobian import NetworkJacobian
-from gnopt.nn.curvature.samples import dealt_to_panels, sample_count, snapshot
+from gnopt.nn.curvature.samples import adjacent, checked_weights, dealt_to_panels, sample_count, snapshot
 from gnopt.nn.losses import loss_named
 from gnopt.nn.network import Network
 from gnopt.parallel import Communicator, communicator
@@ -38,14 +38,15 @@ def gauss_newton(
     loss: str = "squared",
     *,
     reduction: str = "mean",
+    sample_weights: Any = None,
     comm: Any = None,
     memory_budget: int | None = None,
 ) -> "GaussNewton":
-    """K = Σₙ Jₙᵀ Hₙ Jₙ over the samples X, divided by their number if ``reduction`` is ``"mean"``.
+    """K = Σₙ wₙ·Jₙᵀ Hₙ Jₙ over the samples X, divided by their number if ``reduction`` is ``"mean"``.
 
     Jₙ is the derivative of sample n's outputs by the p parameters, and Hₙ the Hessian of ``loss``
-    (``"squared"``, ``"cross_entropy"`` or ``"binary_cross_entropy"``) in those outputs. K is p × p, and
-    holds a copy of X in the network's dtype, plus at most ``memory_budget`` bytes that save work:
+    (``"squared"``, ``"cross_entropy"`` or ``"binary_cross_entropy"``) in those outputs. The weights wₙ are
+    ``sample_weights``, or 1. K is p × p, and holds a copy of X in the network's dtype, plus at most ``memory_budget`` bytes that save work:
     by default 512 MiB, or a quarter of the GPU's memory if X or the parameters are CuPy arrays.
 
     With ``comm``, an mpi4py communicator, each rank passes its own samples, which may be none.
@@ -67,11 +68,17 @@ def gauss_newton(
             anatomy = Anatomy(net, read_only(xp.zeros((1, *X.shape[1:]), net.dtype)))
         loss_named(loss).check_outputs((len(X), *anatomy.output_shape))
         model = Model(net, anatomy, loss_named(loss), 1, entries)
-        samples = snapshot(X, model)
+        samples = snapshot(Samples(X, checked_weights(sample_weights, len(X), xp)), model)
     ranks.require_same_arrays("weights", net.parameters)
-    ranks.require_same(layers=anatomy.digest(), losses=(loss, reduction))
+    ranks.require_same(
+        layers=anatomy.digest(),
+        losses=(loss, reduction, sample_weights is None),
+        frozen_weights=_frozen_digest(net) if ranks.size > 1 else None,
+    )
     count = sample_count(ranks, samples)
-    model = replace(model, scale=1 / count if reduction == "mean" else 1)
+    model = replace(
+        model, scale=1 / count if reduction == "mean" else 1, is_weighted=sample_weights is not None
+    )
     jacobian = NetworkJacobian(model, samples, memory_budget)
     with ranks.together():
         if not all(threaded_map(lambda chunk: bool(xp.isfinite(chunk.outputs()).all()), jacobian.panels, xp)):
@@ -95,7 +102,9 @@ class GaussNewton(GramMatrix):
     def loss(self, y: Any) -> float:
         """The reduced loss for the targets y of this rank's samples."""
         model = self.jacobian.model
-        total = self._over_chunks(y, lambda chunk, targets: model.loss.total(chunk.outputs(), targets), ())
+        total = self._over_chunks(
+            y, lambda chunk, targets: model.loss.total(chunk.outputs(), targets, chunk.samples.weights), ()
+        )
         return model.scale * float(total)
 
     def gradient(self, y: Any) -> Array:
@@ -104,10 +113,30 @@ class GaussNewton(GramMatrix):
 
         def term(chunk: Chunk, targets: Array) -> Array:
             linear = chunk.linearization()
-            slopes = grad(model.loss.total)(linear.outputs, targets)
+            slopes = grad(model.loss.total)(linear.outputs, targets, chunk.samples.weights)
             return linear.pull_back(slopes.reshape(len(targets), -1).T[None])[0]
 
         return model.scale * self._over_chunks(y, term, self.shape[:1])
+
+    def sample_slopes(self, y: Any, V: Array) -> Array:
+        """Vᵀ·∂(the gradient)/∂wₙ for each of this rank's samples, of shape (n, k), for V of shape (p, k)."""
+        model = self.jacobian.model
+
+        def rows(item: tuple[Chunk, Array]) -> Array:
+            return item[0].directional_slopes(grad(model.loss.total)(item[0].outputs(), item[1]), V)
+
+        return model.scale * self.xp.concatenate(
+            [V[:0], *threaded_map(rows, self.chunks_with_targets(y), self.xp)]
+        )
+
+    def all_samples(self, chunks: list[Samples] | None = None) -> Samples:
+        """This rank's samples, or some pieces of them, in one piece."""
+        model, chunks = self.jacobian.model, self.jacobian.samples if chunks is None else chunks
+        chunks = chunks or [
+            Samples(self.xp.zeros((0, *model.anatomy.sample_shape), self.dtype), self.xp.zeros(0))
+        ]
+        weights = self.xp.concatenate([chunk.weights for chunk in chunks]) if model.is_weighted else None
+        return Samples(self.xp.concatenate([chunk.X for chunk in chunks]), weights)
 
     def ordering(self) -> list[Indices]:
         """Layer by layer, with all the weights of one input, or of one unit, together."""
@@ -144,21 +173,23 @@ class GaussNewton(GramMatrix):
         shares = np.split(indices, np.searchsorted(indices, ends[1:-1]))
         rows = [X[share - start] for X, share, start in zip(jacobian.samples, shares, ends, strict=False)]
         model = replace(jacobian.model, scale=jacobian.model.scale * self.samples / count)
-        samples = snapshot(self.xp.concatenate(rows), model) if rows else []
+        samples = snapshot(self.all_samples(rows), model)
         return GaussNewton(NetworkJacobian(model, samples, jacobian.memory_budget), count, self.comm)
 
     def sample_keys(self) -> Array:
-        return self.comm.join(np.concatenate([np.zeros(0, np.uint64), *map(row_keys, self.jacobian.samples)]))
+        return self.comm.join(
+            np.concatenate([np.zeros(0, np.uint64), *(row_keys(s.rows()) for s in self.jacobian.samples)])
+        )
 
     def panels_in_order(self, keys: Array) -> dict[int, Callable[[], Jacobian]]:
         model, places = self.jacobian.model, np.empty(len(keys), np.intp)
         places[np.argsort(self.sample_keys(), kind="stable")] = np.argsort(keys, kind="stable")
-        panels = dealt_to_panels(self.jacobian.samples, places, model.anatomy.outputs, self.comm)
+        panels = dealt_to_panels(self.jacobian.samples, places, model, self.comm)
 
-        def panel(X: Array) -> Jacobian:
-            return Chunk(model, read_only(self.xp.array(X, order="F" if X.ndim == 2 else "C")), True, True)
+        def panel(samples: Samples) -> Jacobian:
+            return Chunk(model, adjacent(samples, model), True, True)
 
-        return {number: partial(panel, X) for number, X in panels.items()}
+        return {number: partial(panel, samples) for number, samples in panels.items()}
 
     def second_order_term(self, v: Array) -> Array:
         """JᵀH·f″, for f″ the outputs' second derivative along v, from a difference over a tenth of v."""
@@ -192,13 +223,21 @@ class GaussNewton(GramMatrix):
 
     def _origin(self) -> dict[str, str]:
         model = self.jacobian.model
-        data = sum(self.comm.gather(sum(row_set_digest(chunk.X) for chunk in self.jacobian.panels)))
+        data = sum(
+            self.comm.gather(sum(row_set_digest(chunk.samples.rows()) for chunk in self.jacobian.panels))
+        )
         return {
             "architecture": model.anatomy.digest(),
             "weights": array_digest(model.network.parameters),
             "data": f"{data % (1 << 256):064x}",
             "loss": f"{type(model.loss).__name__} × {model.scale!r}",
-        }
+        } | ({"frozen weights": frozen} if (frozen := _frozen_digest(model.network)) else {})
+
+
+def _frozen_digest(net: Network) -> str:
+    """Layers before the first that varies are not in the graph, so its hash cannot speak for them."""
+    frozen = net.frozen_parameters().values()
+    return array_digest(np.array(list(map(array_digest, frozen)))) if frozen else ""
 
 
 def _clustered(moment: Array) -> Indices:

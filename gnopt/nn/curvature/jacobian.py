@@ -9,7 +9,7 @@ from gnopt.backend import Array, Indices, namespace
 from gnopt.kernels.cuda import gram as cuda
 from gnopt.matrices.base import Request
 from gnopt.matrices.jacobian import KroneckerFactors, StackedJacobian
-from gnopt.nn.curvature.chunk import Chunk, Model
+from gnopt.nn.curvature.chunk import Chunk, Model, Samples
 from gnopt.nn.curvature.factors import Factors
 from gnopt.nn.curvature.selection import select
 from gnopt.nn.losses import CrossEntropy
@@ -19,10 +19,10 @@ from gnopt.threads import threaded_accumulate
 class NetworkJacobian(StackedJacobian[Chunk]):
     """Activations are kept first, and then sensitivities, as far as ``memory_budget`` bytes reach."""
 
-    def __init__(self, model: Model, samples: list[Array], memory_budget: int) -> None:
+    def __init__(self, model: Model, samples: list[Samples], memory_budget: int) -> None:
         self.model, self.samples, self.memory_budget = model, samples, memory_budget
-        dtype, ends = model.network.dtype, np.cumsum([len(X) for X in samples])
-        converted = sum(X[0].size for X in samples[:1] if X.dtype != dtype)
+        dtype, ends = model.network.dtype, np.cumsum(list(map(len, samples)))
+        converted = sum(first.X[0].size for first in samples[:1] if first.X.dtype != dtype)
         activations = ends * dtype.itemsize * (model.anatomy.activations + converted)
         factors = ends * dtype.itemsize * model.factor_entries
         room = min(memory_budget - activations.max(initial=0), memory_budget / 3)

@@ -1,5 +1,7 @@
 """A network and its loss, linearised on one chunk of samples."""
 
+from typing import Any
+
 import numpy as np
 
 from gnopt.autodiff.linear import linearize
@@ -13,7 +15,7 @@ class Linearization:
     """J and L at the cached activations. In the outputs' space, arrays are (directions, outputs, samples)."""
 
     def __init__(
-        self, network: Network, anatomy: Anatomy, X: Array, loss: Loss, scale: float, entries: int
+        self, network: Network, anatomy: Anatomy, X: Array, loss: Loss, scale: Any, entries: int
     ) -> None:
         with np.errstate(all="ignore"):
             graph, values = trace_network(network, X)

@@ -1,0 +1,1 @@
+"""PyTorch modules as gnopt networks. PyTorch is imported only when one is translated."""

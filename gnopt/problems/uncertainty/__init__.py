@@ -1,0 +1,1 @@
+"""What a trained network's curvature says about its predictions."""
