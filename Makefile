@@ -8,7 +8,7 @@ demo: .venv/installed
 	$(BIN)/gnopt demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	OMP_NUM_THREADS=2 $(BIN)/pytest -n 2 --dist loadgroup
 
 lint: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[lint]"

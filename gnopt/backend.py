@@ -51,7 +51,7 @@ def to_host(array: Array) -> NDArray[Any]:
 
 
 def placed(array: Array, xp: Any, name: str = "an array") -> Array:
-    """The array or sparse matrix in the namespace ``xp``. It may go to the device, but never silently back."""
+    """The array or sparse matrix in the namespace ``xp``. It may go to the device, but never back."""
     if namespace(array) is xp:
         return array
     if xp is np:

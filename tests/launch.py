@@ -43,7 +43,7 @@ def mpi_environment(mpi):
 
 
 def start(*arguments, ranks=None, mpi="mpich", library=None, cwd=ROOT, **variables):
-    """Start Python with these arguments, in a process group of its own. ``library`` is by default the launcher's."""
+    """Start Python with these arguments, in a process group of its own."""
     command = [*([launcher(mpi), "-n", ranks] if ranks else []), sys.executable, *arguments]
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = (
@@ -69,7 +69,10 @@ def python(*arguments, timeout=240, check=True, **options):
 def peak_megabytes(code):
     """The peak memory of a new process that runs this code, above what importing gnopt takes."""
     peak = "lambda: int(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
-    script = f"import gnopt, numpy as np\nfrom gnopt import nn\nbefore = (peak := {peak})()\n{code}\nprint(peak() - before)"
+    script = (
+        "import gnopt, numpy as np\nfrom gnopt import nn\nbefore = (peak := "
+        f"{peak})()\n{code}\nprint(peak() - before)"
+    )
     if not Path("/proc/self/status").exists():
         pytest.skip("peak memory is read from /proc")
     return int(python("-c", script).stdout.split()[-1]) / 1000

@@ -1,46 +1,96 @@
 """The examples in the docs run, and the links in them lead somewhere."""
 
+import gzip
 import re
+import shlex
 import tomllib
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 from gnopt.cli.experiment import Experiment, FactorizationExperiment, read_experiment
-from tests.launch import ROOT, python
+from gnopt.cli.main import main
+from tests.cli.test_commands import idx
+from tests.launch import ROOT, lacking, python
+from tests.oracles import mlp
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+STAND_IN = "import sys, tests.standin; sys.modules.update(tests.standin.MODULES)\n"
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
+def commands(*programs):
+    lines = (
+        shlex.split(line, comments=True)
+        for page in PAGES
+        for block in blocks(page, "sh")
+        for line in block.splitlines()
+    )
+    return [words for words in lines if not programs or words[0] in programs]
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name
 )
 def test_python_examples(page, tmp_path):
-    (tmp_path / "example.py").write_text(code := "\n".join(blocks(page, "python")))
+    code = "\n".join(blocks(page, "python"))
+    if "import torch" in code:
+        pytest.importorskip("torch")
+    (tmp_path / "example.py").write_text(STAND_IN * ('"cuda"' in code) + code)
     python("example.py", cwd=tmp_path, ranks=2 if "mpi4py" in code else None)
 
 
-def test_experiment_files():
-    (text,) = blocks(ROOT / "docs" / "command-line.md", "toml")
-    documented = Experiment.model_validate(tomllib.loads(text))
-    assert documented.solve.model_fields_set == set(type(documented.solve).model_fields)
-    for path in (ROOT / "experiments").glob("*.toml"):
-        weights = read_experiment(path, []).model.weights
-        assert weights is None or weights.exists()
+@pytest.mark.parametrize("words", commands("gnopt", "mpiexec"), ids=" ".join)
+def test_commands(words, tmp_path):
+    """Those on Fashion-MNIST are cut down to a few samples."""
+    arguments = [*words[words.index("gnopt") + 1 :], f"--set=output={tmp_path}"]
+    if "fashion" in arguments[1]:
+        experiment = read_experiment(ROOT / arguments[1], [])
+        if not experiment.data.inputs.exists():
+            lacking("Debian's dataset-fashion-mnist")
+        arguments += ["--set=data.samples=10", "--set=train.max_iterations=1"]
+        arguments += ["--set=validation.samples=10"] * bool(experiment.validation)
+    python("-m", "gnopt", *arguments, ranks=words[2] if words[0] == "mpiexec" else None)
 
 
-def test_the_factorization_file():
-    (text,) = blocks(ROOT / "docs" / "factorization.md", "toml")
-    section = FactorizationExperiment.model_validate(tomllib.loads(text)).factorization
-    assert section.model_fields_set == set(type(section).model_fields)
+def test_no_other_command_goes_untested():
+    """The Slurm tests run those of sbatch, and .ci/run sets up and runs the project as make and pip do."""
+    assert {words[0] for words in commands()} == {"gnopt", "mpiexec", "sbatch", "make", "pip"}
+
+
+def test_the_experiment_files(tmp_path, rng):
+    arrays, table = blocks(ROOT / "docs" / "command-line.md", "toml")
+    (ratings,) = blocks(ROOT / "docs" / "factorization.md", "toml")
+    images, labels = rng.integers(256, size=(20, 28, 28), dtype=np.uint8), np.arange(20, dtype=np.uint8) % 10
+    np.savez(tmp_path / "train.npz", X=images, y=labels)
+    for name, array in {"images": images, "labels": labels}.items():
+        (tmp_path / f"test-{name}.gz").write_bytes(gzip.compress(idx(array)))
+    safetensors.numpy.save_file(mlp(784, 20, 10).named_parameters(), tmp_path / "classifier.safetensors")
+    (tmp_path / "trees.csv").write_text("id,height,girth,kind\n1,9,2,oak\n2,7,1,ash\n3,8,3,elm\n")
+    section = FactorizationExperiment.model_validate(tomllib.loads(ratings)).factorization
+    (tmp_path / section.ratings).write_text("".join(f"{k % 10},{k // 10},{k % 7}\n" for k in range(100)))
+    for text, settings in [
+        (arrays, ["--set=data.samples=20", "--set=train.max_iterations=2"]),
+        (table, []),
+        (ratings, []),
+    ]:
+        (tmp_path / "run.toml").write_text(text)
+        assert main(["train", str(tmp_path / "run.toml"), *settings]) == 0
+    for documented in (section, Experiment.model_validate(tomllib.loads(arrays)).solve):
+        assert documented.model_fields_set == set(type(documented).model_fields)
 
 
 def test_the_curve_fit_example(tmp_path):
     assert python(ROOT / "experiments" / "curve_fit.py", cwd=tmp_path).stdout.startswith("converged")
     assert (tmp_path / "runs" / "curve_fit.png").exists()
+
+
+def test_the_api_reference_is_current():
+    assert (ROOT / "docs" / "api.md").read_text() == python(ROOT / "docs" / "api.py").stdout
 
 
 def test_links():

@@ -106,7 +106,8 @@ def solve():
     agree(mine.x, x, 1e-3)
     report("solve", own, theirs, mine.iterations * operations / RATES["float64"], "gemm")
     print(
-        f"    {mine.iterations} iterations with {mine.method}; PyTorch's conjugate gradients take {iterations}"
+        f"    {mine.iterations} iterations with {mine.method}; PyTorch's conjugate gradients take "
+        f"{iterations}"
     )
 
 
@@ -148,7 +149,7 @@ def three_convolutions(images, channels, side, filters, size, dtype):
 
 
 def sparse():
-    """100,000 × 20,000 with 5 million cells at rank 32. The bytes are each cell's value, index and row of V."""
+    """100,000 × 20,000, 5 million cells, rank 32. The bytes are each cell's value, index and row of V."""
     U, V = (cp.asarray(rng.standard_normal((side, 32))) for side in (100_000, 20_000))
     cols = rng.integers(400, size=(len(U), 50), dtype=np.int32) + np.arange(0, len(V), 400, np.int32)
     parts = rng.standard_normal(cols.size), cols.ravel(), np.arange(0, cols.size + 1, 50, np.int32)

@@ -32,7 +32,7 @@ def on_ranks(count, *job):
 
 
 def on_this_rank(job, folder, name, method=None):
-    """A solve's time covers making K, solving, and the solution's fsync. A small job first loads the kernels."""
+    """A solve's time covers making K, solving, and the solution's fsync. A small job loads the kernels."""
     from mpi4py.MPI import COMM_WORLD as comm
 
     work = workload(name, 2000 if job == "store" else None)
@@ -101,7 +101,8 @@ def compare_stores(folder):
             rounds.append((size / seconds, disk_rate(folder, size), peak))
         own, disk, peak = np.median(rounds, axis=0)
         print(
-            f"a store of {size / 1e9:.2f} GB on {count} ranks: {own / 1e6:.0f} MB/s, {own / disk:.0%} of the disk's "
+            f"a store of {size / 1e9:.2f} GB on {count} ranks: {own / 1e6:.0f} MB/s, "
+            f"{own / disk:.0%} of the disk's "
             f"{disk / 1e6:.0f}; written and queried in {peak:.0f} MB a rank",
             flush=True,
         )

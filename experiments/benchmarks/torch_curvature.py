@@ -4,7 +4,7 @@ import torch
 
 
 class Recomputed:
-    """Each product runs the network again, in forward mode, and then in reverse. curvlinops also reruns it."""
+    """Each product runs the network again, as curvlinops' does: in forward mode, and then in reverse."""
 
     def __init__(self, net, X):
         self.weights = [torch.as_tensor(value).requires_grad_() for value in net.named_parameters().values()]

@@ -17,7 +17,7 @@ from gnopt.parallel import Communicator
 
 
 class Share(NamedTuple):
-    """``classes`` names the labels 0, 1, … if they were text, and ``columns`` the inputs if they were a table's."""
+    """``classes`` has the text of the labels 0, 1, …, and ``columns`` the inputs' names in a table."""
 
     X: Array
     y: Array
@@ -79,7 +79,10 @@ def inputs_of(
         hint = ""
         if isinstance(inputs, Columns):
             names = [inputs.table.names[k] for k in inputs.positions]
-            hint = f"; its input columns are {names[:12]}, which {section}.input_columns or ignore_columns can change"
+            hint = (
+                f"; its input columns are {names[:12]}, which {section}.input_columns or "
+                "ignore_columns can change"
+            )
         raise InputError(
             f"{data.inputs} has samples of shape {tuple(found)}, but the network takes {shape}{hint}"
         )
@@ -89,7 +92,7 @@ def inputs_of(
 def _input_columns(data: Data, section: str) -> Columns:
     own_targets = data.target_columns if data.targets in (None, data.inputs) else []
     table = Table(data.inputs, data, section, [*data.input_columns, *own_targets])
-    if data.targets not in (None, "inputs") and not data.targets.exists():  # type: ignore[union-attr]
+    if data.targets not in (None, "inputs") and not data.targets.exists():
         raise InputError(
             f"{data.targets} does not exist; to name a column of the table, set {section}.target_columns"
         )
@@ -130,7 +133,8 @@ def _targets(
     )
     if classes and (len(classes) != needed or len({name.casefold() for name in classes}) < needed):
         raise InputError(
-            f"the network tells {needed} classes apart, but {table.names[positions[0]]!r} has {len(classes)}: "
+            f"the network tells {needed} classes apart, but {table.names[positions[0]]!r} has "
+            f"{len(classes)}: "
             f"{classes[:12]}; {section}.classes can list them all, each once, in the outputs' order"
         )
     return Columns(table, positions, classes)

@@ -80,6 +80,7 @@ def dry_run(command: str, experiment: Experiment, ranks: int, report: Report) ->
     solves = experiment.train.max_iterations if command == "train" else 1
     report.say(
         "work",
-        f"a product takes {product / ranks:.2g} multiply-adds on each rank, and sums {format_bytes(8 * order * (ranks > 1))} "
+        f"a product takes {product / ranks:.2g} multiply-adds on each rank, and sums "
+        f"{format_bytes(8 * order * (ranks > 1))} "
         f"over the ranks; expect about {solves * TYPICAL_ITERATIONS:,} products",
     )

@@ -36,7 +36,7 @@ _PIECE = 1 << 22
 
 @dataclass(frozen=True)
 class StoredArray:
-    """An array ``offset`` bytes into a file, or into a ``member`` of an archive, whose content ends at ``end``."""
+    """An array ``offset`` bytes into a file, or an archive's ``member``, of ``end`` bytes in all."""
 
     path: Path
     member: str | None

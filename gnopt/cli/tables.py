@@ -30,7 +30,7 @@ Row = tuple[int, list[str]]
 
 
 class Table:
-    """Nothing is kept but the header: each use reads the file again, and converts only the rows that it needs."""
+    """Only the header is kept. Each use reads the file again, and converts just the rows that it needs."""
 
     def __init__(self, path: Path, settings: Data, section: str, wanted: Sequence[str]) -> None:
         self.path, self._settings, self.section = path, settings, section
@@ -131,11 +131,13 @@ class Table:
                         yield number, stripped
             except UnicodeError:
                 raise InputError(
-                    f'{self.path} is not text in {self._settings.encoding}; set {self.section}.encoding, as to "cp1252" or "utf-16"'
+                    f"{self.path} is not text in {self._settings.encoding}; set "
+                    f'{self.section}.encoding, as to "cp1252" or "utf-16"'
                 ) from None
             except csv.Error as error:
                 raise InputError(
-                    f"{self.path}: line {reader.line_num} cannot be read, as when a quote is not closed: {error}"
+                    f"{self.path}: line {reader.line_num} cannot be read, as when a quote is not "
+                    f"closed: {error}"
                 ) from None
 
     def _regularity(self, separator: str) -> int:
@@ -160,15 +162,17 @@ class Table:
         number, cells = sample[0] if self._settings.header else next(named, wide[0])
         if self._settings.header is None and _is_data(cells):
             raise InputError(
-                f"{self.path}: row {number} holds numbers, not names; set {self.section}.header to false if there are "
-                f"no names, or to true if they are in the first row, and {self.section}.separator if that is unusual"
+                f"{self.path}: row {number} holds numbers, not names; set {self.section}.header "
+                "to false if there are "
+                f"no names, or to true if they are in the first row, and {self.section}.separator "
+                "if that is unusual"
             )
         return number, cells
 
 
 @dataclass(frozen=True)
 class Columns:
-    """Some of a table's columns as an array that is not yet read. Labels become their places in ``classes``."""
+    """Some of a table's columns, not yet read. Labels become their places in ``classes``."""
 
     table: Table
     positions: list[int]

@@ -35,7 +35,7 @@ class Columns(NamedTuple):
         return self.sensitivities[self.units()] * self.inputs[:, None, :]
 
     def write(self, out: Array, places: Indices, first: int) -> None:
-        """Put the columns in the rows ``places`` of ``out``, from entry ``first`` on, with c running fastest."""
+        """Put the columns in the rows ``places`` of ``out``, from entry ``first`` on, c fastest."""
         xp = namespace(out)
         g, a = map(xp.ascontiguousarray, self[:2])
         if xp is np:

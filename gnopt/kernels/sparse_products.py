@@ -1,7 +1,8 @@
 """Fused operations on P = UVᵀ, which is formed only at the cells that a sparse matrix needs.
 
-X and W are m × n in any sparse format of SciPy's or CuPy's, U is m × k and V is n × k. Results follow the factors' dtype.
-A cell of weight zero is skipped, so 0/0 and 0·log 0 give 0. A zero that is stored in X is an observation.
+X and W are m × n in any sparse format of SciPy's or CuPy's, U is m × k and V is n × k. Results follow the
+factors' dtype. A cell of weight zero is skipped, so 0/0 and 0·log 0 give 0. A zero that is stored in X is an
+observation.
 """
 
 from collections.abc import Callable

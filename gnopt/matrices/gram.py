@@ -39,7 +39,7 @@ class GramMatrix(Matrix):
         self.layout = layout or {}
 
     def sample_keys(self) -> Array:
-        """A 64-bit key for each piece of A on all ranks, by which a later job finds the same order of rows."""
+        """A 64-bit key for each piece of A on all ranks, by which a later job orders the rows alike."""
         probe = self.xp.asarray(np.random.default_rng(0).standard_normal((self.shape[0], 1), self.dtype))
         with self.comm.together():
             own = [row_keys(panel.apply(probe).T)[0] for panel in self.jacobian.panels]

@@ -51,7 +51,7 @@ class Loss(ABC):
     """A loss ℓ(f, y) of one sample's outputs f and target y."""
 
     def total(self, outputs: Array, targets: Array, weights: Array = None) -> Array:
-        """Σ weight·ℓ over the samples, for outputs that may be traced and targets from ``checked_targets``."""
+        """Σ weight·ℓ over the samples, for outputs that may be traced, and checked targets."""
         terms = self._terms(outputs, targets)
         return np.sum(terms if weights is None else terms.reshape(len(weights), -1) * weights[:, None])
 

@@ -58,7 +58,7 @@ class Network(Layer):
         return network
 
     def only(self, *names: str | int) -> "Network":
-        """The same function of fewer parameters: those with these names, or in these layers. The rest is frozen.
+        """The same network with all parameters frozen but those of these names, or in these layers.
 
         ``only("fc", "0.bias")`` keeps ``fc.weight``, ``fc.bias`` and ``0.bias``, in the network's own order.
         """

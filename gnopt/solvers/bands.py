@@ -40,7 +40,7 @@ class Bands:
         return [(slice(*ends[k : k + 2]), owners[k], slice(*local[k : k + 2])) for k in range(len(ends) - 1)]
 
     def __iter__(self) -> Iterator[tuple[slice, int, slice]]:
-        """Each band's rows, its owner, and its place among this rank's rows, which is empty if it is not here."""
+        """Each band's rows, its owner, and its place among this rank's rows, which may be empty."""
         return iter(self._bands)
 
     def joined(self, own: Array) -> Array:

@@ -1,4 +1,4 @@
-"""A Cholesky factorisation by bands of rows, which keeps its matrix in the triangle that the factor leaves free.
+"""A Cholesky factorisation by bands of rows, which keeps its matrix in the factor's free triangle.
 
 Ranks divide the bands. Alone, bands keep clear of a crash in OpenBLAS, whose threaded factorisation fails
 from about order 16,000.
@@ -32,7 +32,7 @@ class Cholesky:
             self.jitter = jitter * self._scale
             if self._factorize(added):
                 self._roots = self._bands.joined(S[self._on_diagonal])
-                # A solve waits on each corner in turn, so with ranks they are kept where they need no gathering.
+                # A solve waits on each corner in turn, so ranks keep contiguous copies of theirs.
                 shared = list(self._bands) if self._comm.size > 1 else []
                 self._corners = {rows.start: S[local, rows].copy() for rows, _, local in shared}
                 return

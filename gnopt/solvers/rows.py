@@ -118,7 +118,7 @@ def _floor(gram: Array, bands: Bands, chances: Array, damping: float, rng: np.ra
 
 
 def _dealt(K: Matrix, indices: Indices, weights: Array) -> Factor:
-    """These rows, numbered over all ranks, times their weights. Each is made where its sample is, and sent on."""
+    """These rows, numbered over all ranks, times their weights. Each is made where its sample is."""
     jacobian, comm, bands = _jacobian(K), K.comm, Bands(len(indices), K.comm)
     local = indices - sum(comm.gather(jacobian.shape[0])[: comm.rank])
     here = np.flatnonzero((local >= 0) & (local < jacobian.shape[0]))

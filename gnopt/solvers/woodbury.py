@@ -37,7 +37,7 @@ class Factor:
         )
 
     def gram(self) -> Array:
-        """This rank's rows of the upper triangle of BBᵀ. Only one band of another rank's is held at a time."""
+        """This rank's rows of the upper triangle of BBᵀ. Other ranks' bands of B pass one at a time."""
         K, own, count = self.matrix, self.own, self.bands.count
         result = K.xp.zeros((len(self.bands.mine), count))
 

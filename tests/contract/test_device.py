@@ -117,7 +117,10 @@ def test_running_out_of_memory_names_the_budget(xp, monkeypatch):
 
 @pytest.mark.parametrize("setup", ["sys.modules['cupy'] = None", "os.environ['CUDA_VISIBLE_DEVICES'] = ''"])
 def test_a_missing_gpu_is_an_error(setup, tmp_path):
-    code = f"import os, sys; {setup}; from gnopt.cli.main import main; sys.exit(main(['demo', '--device', 'cuda']))"
+    code = (
+        f"import os, sys; {setup}; from gnopt.cli.main import main; sys.exit(main(['demo', "
+        "'--device', 'cuda']))"
+    )
     result = python("-c", code, cwd=tmp_path, check=False)
     assert result.returncode == 1
     assert "a GPU was asked for" in result.stderr

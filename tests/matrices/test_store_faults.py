@@ -131,7 +131,8 @@ from tests.oracles import mlp
 gnopt.threads.limit_threads(2)
 for samples in (2, 700):
     before = peak()
-    K = gnopt.gauss_newton(mlp(100, 50, 10), np.random.default_rng(0).random((samples, 100)), memory_budget=64 << 20)
+    X = np.random.default_rng(0).random((samples, 100))
+    K = gnopt.gauss_newton(mlp(100, 50, 10), X, memory_budget=64 << 20)
     size = gnopt.write_jacobian(K, folder := {str(tmp_path)!r} + f"/{{samples}}").nbytes
     stored = gnopt.open_jacobian(folder, expect=K)
     stored @ stored.diagonal(), stored[::11, ::13]

@@ -92,6 +92,20 @@ for number, (net, loss) in enumerate(
     assert abs(estimate.value - np.linalg.slogdet(damped)[1]) < 4 * estimate.error
     assert_close(gnopt.eigenpairs(K, 2)[0], np.linalg.eigvalsh(dense)[:-3:-1])
 
+    weights, path = rng.random(150), folder / f"posterior {number}"
+    post = gnopt.laplace(net, share(X), share(y), loss, sample_weights=share(weights), comm=comm)
+    post.save(path)
+    single = gnopt.laplace(net, X, y, loss, sample_weights=weights)
+    for copy in (post, gnopt.load_posterior(path, comm=comm)):
+        assert_close(copy.variance(X[:2]), single.variance(X[:2]))
+        assert copy.tuned().log_evidence() == pytest.approx(single.tuned().log_evidence())
+    assert all((theirs == draws).all() for draws in [post.sample(2)] for theirs in comm.allgather(draws))
+    effects = gnopt.influence(net, X, y, X[:2], y[:2], loss=loss, damping=0.1)
+    assert_close(
+        gnopt.influence(net, share(X), share(y), X[:2], y[:2], loss=loss, damping=0.1, comm=comm),
+        share(effects),
+    )
+
     for options in [{"method": "direct"}, {"method": "direct", "batch_size": 60, "weight_decay": 1e-3}]:
         together = gnopt.train(net, share(X), share(y), loss, max_iterations=4, comm=comm, **options)
         assert together.loss == pytest.approx(

@@ -17,6 +17,7 @@ from gnopt import nn
 from tests.cli.test_commands import DENSE, assert_solved, folder  # noqa: F401
 from tests.launch import ROOT, lacking, mpi_environment
 from tests.oracles import assert_close
+from tests.test_docs import commands
 
 PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin"])
 PRIVATE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -175,3 +176,9 @@ def test_the_gpu_script_never_runs_on_the_cpu(cluster, folder):
     )
     job = cluster.submit(folder / "gpu.sbatch", "solve", folder / "run.toml")
     assert cluster.finish(job, "FAILED").count("a GPU was asked for") == 1
+
+
+def test_the_commands_in_the_docs(cluster, tmp_path):
+    for _, *arguments in commands("sbatch"):
+        cluster.finish(cluster.submit(*arguments, f"--set=output={tmp_path}"))
+    assert record(tmp_path)["results"]["residual"] <= 1e-6

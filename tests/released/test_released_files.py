@@ -8,7 +8,7 @@ import numpy as np
 import gnopt
 from gnopt import nn
 from gnopt.autodiff import lineage
-from tests.oracles import assert_close, dense_gauss_newton
+from tests.oracles import assert_close, dense_gauss_newton, dense_jacobian
 
 FOLDER = Path(__file__).with_name("version-1")
 NET = nn.Sequential(nn.Dense(2, 2), nn.ReLU()).with_parameters([1, 2, -3, 4, 0.5, -0.5])
@@ -39,3 +39,14 @@ def test_a_checkpoint_resumes(tmp_path):
 def test_a_trace():
     trace = lineage.load(FOLDER / "trace")
     assert_close(trace.recompute(s=3.0), np.tanh(X @ trace.recompute("w") + [1, 2])[::-1] * 3 + 2)
+
+
+def test_a_posterior():
+    precision, J = (
+        dense_gauss_newton(NET, X[[0, 1, 1, 2]], reduction="sum") / 0.25 + 2 * np.eye(6),
+        dense_jacobian(NET, X),
+    )
+    assert_close(
+        gnopt.load_posterior(FOLDER / "posterior.safetensors").covariance(X),
+        J @ np.linalg.inv(precision) @ J.mT,
+    )

@@ -12,11 +12,11 @@ from gnopt.kernels.cuda.launch import launch
 _DEEPEST = 32
 _WAVES = 4
 _TILINGS = {4: [(3, 3), (1, 4)], 8: [(3, 2), (1, 4)]}
-"""By item size, the columns in a slot and the slots on a thread's side for which its sums fit in registers."""
+"""By item size, the columns in a slot and the slots on a thread's side whose sums fit in registers."""
 
 
 class Layer(NamedTuple):
-    """Shaped (units, c, samples) and (inputs, samples), with adjacent samples. A further input is all ones."""
+    """Shaped (units, c, samples) and (inputs, samples), with adjacent samples. A further input is 1."""
 
     sensitivities: Array
     inputs: Array
@@ -95,7 +95,7 @@ def inner_products(layers: Sequence[Layer], columns: Indices, shapes: Indices, s
 
 
 def _cheapest(tilings: list[_Tiling], in_unit: Indices, sides: Indices) -> tuple[_Tiling, Indices]:
-    """The tiling with the fewest operations, padding included, and the tiles that it needs along each side."""
+    """The tiling with the fewest operations, padding included, and its tiles along each side."""
 
     def operations(plan: tuple[_Tiling, Indices]) -> int:
         tiling, spans = plan
@@ -109,7 +109,7 @@ def _cheapest(tilings: list[_Tiling], in_unit: Indices, sides: Indices) -> tuple
 
 
 def _tiles(spans: Indices, starts: Indices, side: int, shapes: Indices, symmetric: Array) -> Indices:
-    """A row for each ``Tile``. A symmetric block has only its upper ones, with its rows' slots on both sides."""
+    """A row for each ``Tile``. A symmetric block has only its upper ones, on its rows' slots."""
     counts, sizes = spans[::2] * spans[1::2], shapes.prod(axis=1)
     block = np.repeat(np.arange(len(shapes)), counts)
     down, across = np.divmod(np.arange(len(block)) - (np.cumsum(counts) - counts)[block], spans[1::2][block])

@@ -26,7 +26,8 @@ def open_jacobian(
     """K = AᵀA from the blocks that ``write_jacobian`` wrote. Each block's checksum is tested on first use.
 
     ``expect`` refuses a store that was not written from that matrix's network, weights, data and loss.
-    With ``comm``, the ranks divide the rows between them. ``device`` is ``"cpu"`` or ``"cuda"``; by default, where ``expect`` is.
+    With ``comm``, the ranks divide the rows between them. ``device`` is ``"cpu"`` or ``"cuda"``; by default,
+    where ``expect`` is.
     """
     folder, ranks = Path(folder).absolute(), communicator(comm)
     xp = getattr(expect, "xp", np) if device is None else use_device(device)

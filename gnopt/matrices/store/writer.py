@@ -1,7 +1,7 @@
 """Write a store. Each block has one writer and is renamed into place, so a kill never leaves half of one.
 
-A block's name ends in a seal: its checksum, mixed with a hash of the plan and of its place. So a later job can
-tell the sound blocks of this very store from all others, with no record that a kill could have cut short.
+A block's name ends in a seal: its checksum, mixed with a hash of the plan and of its place. So a later job
+can tell the sound blocks of this very store from all others, with no record that a kill could have cut short.
 """
 
 import base64

@@ -108,7 +108,7 @@ class Factors:
                 self._add_pair(out[down.span, across.span], down, left[i], across, right[j])
 
     def gathered_entries(self, places: Indices, shapes: Indices, symmetric: Array) -> Array:
-        """This chunk's terms of many blocks by one launch on a device, for columns as in ``Anatomy.places``."""
+        """This chunk's terms of many blocks in one launch, for columns as in ``Anatomy.places``."""
         xp, layers, columns = self.xp, [], places.copy()
         columns[0] = np.searchsorted(numbers := np.flatnonzero(np.bincount(places[0])), places[0])
         for number in numbers.tolist():

@@ -14,7 +14,7 @@ _CHECKED_SAMPLES = 8
 
 
 class TorchNetwork(Network):
-    """``others`` has the rest of the module's state dict: a buffer's values, or a tied weight's first name."""
+    """``others`` is the rest of the state dict: a buffer's values, or a tied weight's first name."""
 
     def __init__(
         self,
@@ -42,11 +42,11 @@ class TorchNetwork(Network):
 
 
 def from_torch(module: Any, example_input: Any) -> Network:
-    """The network that computes ``module(X)`` for batches X of samples shaped like those of ``example_input``.
+    """The network that computes ``module(X)`` for any number of samples like ``example_input``'s.
 
     The parameters are copied, in the module's dtype and under its names and order. If only some are frozen,
-    the result is ``only`` the others. Outputs and derivatives are checked against PyTorch's. An operation that
-    gnopt lacks, or a layer that is random or couples the samples, is refused by name.
+    the result is ``only`` the others. Outputs and derivatives are checked against PyTorch's. An operation
+    that gnopt lacks, or a layer that is random or couples the samples, is refused by name.
     """
     try:
         import torch
@@ -67,7 +67,8 @@ def from_torch(module: Any, example_input: Any) -> Network:
         raise InputError("example_input must be one batch of samples, with a first axis that runs over them")
     if not example.is_floating_point():
         raise InputError(
-            f"example_input is {example.dtype}, but gnopt's networks take floats; an embedding is not supported"
+            f"example_input is {example.dtype}, but gnopt's networks take floats; an embedding is "
+            "not supported"
         )
     example = example.detach().to(next(iter(parameters.values())))
 

@@ -44,8 +44,10 @@ def _convolution(
     _refuse_unless(not transposed, "a transposed convolution")
     _refuse_unless(x.ndim == w.ndim <= 4, "a convolution in three dimensions, or without a batch,")
     if w.ndim == 3:
-        sides = ([first, *given] for first, given in [(1, stride), (0, padding), (1, dilation)])
-        return _convolution(x[:, :, None], w[:, :, None], bias, *sides, False, _, groups)[:, :, 0]
+        stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
+        return _convolution(x[:, :, None], w[:, :, None], bias, stride, padding, dilation, False, _, groups)[
+            :, :, 0
+        ]
     for axis, step in zip((2, 3), _pair(dilation), strict=True):
         if step > 1:
             spread = np.eye(step * (w.shape[axis] - 1) + 1, dtype=w.dtype)[::step]

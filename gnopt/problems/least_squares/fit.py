@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array
+from gnopt.backend import Array, namespace
 from gnopt.checks import finite_array, one_of, positive_number, real_array, require_memory, whole_number
 from gnopt.errors import InputError
 from gnopt.optimize.levenberg_marquardt import Iteration, State, Status, minimize
@@ -96,6 +96,10 @@ def least_squares(
     for name, function in {"residual": residual, "jac": jac, "callback": callback}.items():
         if not callable(function) and (function is not None or name == "residual"):
             raise InputError(f"{name} must be a function, not {function!r}")
+    if namespace(x0) is not np:
+        raise InputError(
+            "x0 is on the GPU, but least_squares takes only NumPy arrays; train fits networks there"
+        )
     start = np.atleast_1d(finite_array(x0, "x0")).astype(np.float64)
     if not start.size:
         raise InputError("x0 has no parameters")

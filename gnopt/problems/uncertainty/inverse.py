@@ -33,7 +33,11 @@ class Inverse:
             return P.solve(B)
         pieces = []
         for part in batches(B.shape[1], ENTRIES_AT_ONCE // len(B)):
-            options = {"preconditioner": self.P, "max_bytes": self.max_bytes, "seed": self.seed}
+            options: dict[str, Any] = {
+                "preconditioner": self.P,
+                "max_bytes": self.max_bytes,
+                "seed": self.seed,
+            }
             solution = solve(self.K, B[:, part], damping=self.damping, rtol=rtol, **options)
             self.P = None if solution.method == "cg" else solution.preconditioner
             pieces.append(solution.x)
@@ -42,8 +46,8 @@ class Inverse:
     def forms(self, B: Array, size: int, rtol: float) -> Array:
         """Cᵀ(K + λI)⁻¹C for each ``size`` adjacent columns C of B, stacked, with diagonals right to ``rtol``.
 
-        For any x with residual r, bᵀx + xᵀr falls short of bᵀ(K + λI)⁻¹b by at most ‖r‖²/λ. So the solves need
-        only half of the digits, and the result is certain.
+        For any x with residual r, bᵀx + xᵀr falls short of bᵀ(K + λI)⁻¹b by at most ‖r‖²/λ. So the solves
+        need only half of the digits, and the result is certain.
         """
         x, residual = self.solved(B, rtol**0.5 / 10), self.K.xp.zeros_like(B)
         unsure = np.arange(B.shape[1] if self.trusted() is None else 0)
@@ -82,7 +86,9 @@ class Inverse:
             spectrum = self.trusted().values
         else:
             spectrum = K.xp.linalg.eigh(K[:, :])[0] if order <= SMALL else None
-        images = curvature_draws(K, np.random.default_rng(self.seed), _PROBES) if spectrum is None else None
+        images: Array = (
+            curvature_draws(K, np.random.default_rng(self.seed), _PROBES) if spectrum is None else None
+        )
 
         def dimension(damping: float) -> float:
             if spectrum is not None:

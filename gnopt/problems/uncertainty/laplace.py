@@ -57,9 +57,10 @@ def laplace(
 ) -> "Posterior":
     """The posterior N(θ, Λ⁻¹) around the network's parameters θ, with Λ = K/noise² + prior_precision·I.
 
-    K is summed over the samples, and the prior is N(0, I/prior_precision). ``noise`` is the standard deviation
-    of the targets under the squared loss. An ``approximation`` of ``"diagonal"`` or ``"kronecker"`` replaces K
-    by that form. With ``comm``, each rank passes its own samples, and all later calls are collective.
+    K is summed over the samples, and the prior is N(0, I/prior_precision). ``noise`` is the standard
+    deviation of the targets under the squared loss. An ``approximation`` of ``"diagonal"`` or ``"kronecker"``
+    replaces K by that form. With ``comm``, each rank passes its own samples, and all later calls are
+    collective.
     """
     K = gauss_newton(
         net, X, loss, reduction="sum", sample_weights=sample_weights, comm=comm, memory_budget=memory_budget
@@ -83,7 +84,7 @@ def laplace(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
-    """Predictions are those of the network linearised at θ. ``matrix`` is K, and holds the training inputs."""
+    """Predictions are those of the network linearised at θ. ``matrix`` is K."""
 
     matrix: GaussNewton
     _y: Array
@@ -110,7 +111,7 @@ class Posterior:
         return self._covariances(X, self.matrix.jacobian.model.anatomy.outputs, rtol)
 
     def probabilities(self, X: Any, *, rtol: float = 1e-4) -> Array:
-        """The mean softmax, or sigmoid, of the logits' Gaussian, of shape (n, outputs), to about three decimals."""
+        """The mean softmax, or sigmoid, of the logits' Gaussian, of shape (n, outputs), to about 10⁻³."""
         from scipy.stats.qmc import Sobol  # Takes half a second to import.
 
         if self.loss == "squared":
@@ -146,7 +147,7 @@ class Posterior:
         return self.network.parameters + self.noise * deviations.T
 
     def log_evidence(self, *, probes: int = 32) -> Estimate:
-        """log p(y | θ) − ½α‖θ‖² − ½·log det(Λ/α), for α the prior precision. ``probes`` is as in ``logdet``."""
+        """log p(y | θ) − ½α‖θ‖² − ½·log det(Λ/α), for α the prior precision. ``logdet`` takes ``probes``."""
         K, inverse = self.matrix.in_float64(), self._inverse
         likelihood, determinant = -K.loss(self._y) / self.noise**2, inverse.logdet(probes)
         if self.loss == "squared":
@@ -166,7 +167,7 @@ class Posterior:
         return replace(self, prior_precision=damping / self.noise**2)
 
     def save(self, path: PathLike) -> None:
-        """Write one file for ``load_posterior``. It holds the network and the training data, which define K."""
+        """Write one file for ``load_posterior``. It holds the network and the training data."""
         K, shape = self.matrix, self.matrix.jacobian.model.anatomy.sample_shape
         own = K.all_samples()
         arrays = {"X": own.X, "y": self._y} | ({} if own.weights is None else {"weights": own.weights})
@@ -188,7 +189,10 @@ class Posterior:
                 write_bytes(path, network_bytes(self.network, shape, content, data))
 
     def __repr__(self) -> str:
-        return f"<{self.approximation} posterior of {self.matrix.shape[0]:,} parameters, prior precision {self.prior_precision:.4g}>"
+        return (
+            f"<{self.approximation} posterior of {self.matrix.shape[0]:,} parameters, prior precision "
+            f"{self.prior_precision:.4g}>"
+        )
 
     @cached_property
     def _inverse(self) -> Inverse:
@@ -213,7 +217,7 @@ class Posterior:
 
 
 def load_posterior(path: PathLike, *, device: str = "cpu", comm: Any = None, **limits: Any) -> Posterior:
-    """Read what ``Posterior.save`` wrote. ``limits`` are ``max_bytes`` and ``memory_budget``, as in ``laplace``."""
+    """Read what ``Posterior.save`` wrote. ``limits`` are ``max_bytes`` and ``memory_budget``."""
     ranks, xp = communicator(comm), use_device(device)
     with ranks.together():
         net, content, data = read_network(path)
@@ -221,7 +225,8 @@ def load_posterior(path: PathLike, *, device: str = "cpu", comm: Any = None, **l
             raise FormatError(f"{path} holds a network, but no posterior")
         if content.get("version") != VERSION:
             raise FormatError(
-                f"{path} has unknown {FORMAT} version {content.get('version')!r}; this gnopt reads version {VERSION}"
+                f"{path} has unknown {FORMAT} version {content.get('version')!r}; this gnopt "
+                f"reads version {VERSION}"
             )
         if content.get("sha256") != {name: array_digest(array) for name, array in data.items()}:
             raise FormatError(f"{path} has been altered: its data do not match their checksums")

@@ -35,7 +35,7 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Stack:
-    """Nodes of one level that each operation takes together. On the host, it is one node without a first axis.
+    """Nodes of one level that each operation takes together. On the host, one node, without that axis.
 
     Padding points to one further index, which is coupled to nothing. ``remainder`` is S at first. Once the
     nodes are eliminated, it is D's factorisation, which still holds S.
@@ -73,7 +73,7 @@ class Tree(NamedTuple):
 
 
 def assigned(sizes: Sequence[int], held: Array) -> list[int]:
-    """An owner for each node of a level: the largest goes to the idlest rank. It adds to what each has ``held``."""
+    """An owner for each node of a level, which is added to ``held``: the largest goes to the idlest rank."""
     idlest, owners = sorted((0, load, rank) for rank, load in enumerate(held)), [0] * len(sizes)
     for number in np.argsort(sizes, kind="stable")[::-1]:
         work, load, owners[number] = idlest[0]
