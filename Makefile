@@ -7,8 +7,10 @@ BIN := .venv/bin
 demo: .venv/installed
 	$(BIN)/gnopt demo
 
+# Ranks that outnumber the cores crawl beside other work, so their tests run alone.
 test: .venv/installed
-	OMP_NUM_THREADS=2 $(BIN)/pytest -n 2 --dist loadgroup
+	OMP_NUM_THREADS=2 $(BIN)/pytest -n 2 --ignore tests/parallel
+	$(BIN)/pytest tests/parallel
 
 lint: .venv/installed
 	$(BIN)/pip install --quiet --editable ".[lint]"

@@ -22,8 +22,6 @@ from tests.test_docs import commands
 PATH = os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin"])
 PRIVATE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
 
-pytestmark = pytest.mark.xdist_group("slurm")
-
 
 class Cluster:
     def __init__(self, process, home):
