@@ -89,10 +89,14 @@ def is_read_only(array: Array) -> bool:
 
 @functools.cache
 def memory_bytes(xp: Any = np) -> int:
-    """The size of this machine's memory, or of the device's."""
-    if xp is np:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return int(xp.cuda.Device().mem_info[1])
+    """The size of the device's memory, or of as much of this machine's as Slurm allots."""
+    if xp is not np:
+        return int(xp.cuda.Device().mem_info[1])
+    node, cpu, cpus = (
+        int(os.environ.get(f"SLURM_{name}", 0)) for name in ("MEM_PER_NODE", "MEM_PER_CPU", "CPUS_ON_NODE")
+    )
+    whole = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(whole, (node or cpu * cpus) << 20 or whole)
 
 
 def panel_entries(xp: Any) -> int:
@@ -112,7 +116,10 @@ def dots(a: Array, b: Array, axis: int) -> Array:
     if xp is not np and a.shape[axis] <= 1024:  # CuPy's einsum would make each sum a matrix product.
         return (a * b).sum(axis=axis)
     a, b = xp.moveaxis(a, axis, -1), xp.moveaxis(b, axis, -1)
-    return np.einsum("...i,...i->...", a, b) if xp is np else (a * b).sum(axis=-1)
+    if xp is np:
+        return np.einsum("...i,...i->...", a, b)
+    terms = a * b  # A sum along an axis gets one block of threads for each result, and a whole sum gets all.
+    return terms.sum().reshape(terms.shape[:-1]) if terms.size == terms.shape[-1] else terms.sum(axis=-1)
 
 
 def keeps_layout(compute: Callable[..., Array]) -> Callable[..., Array]:

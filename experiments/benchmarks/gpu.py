@@ -12,7 +12,7 @@ import cupy as cp
 import cupyx.scipy.sparse
 import numpy as np
 import torch
-from torch_curvature import KeptGraph, Recomputed, conjugate_gradients
+from torch_curvature import KeptGraph, Recomputed, conjugate_gradients, shared
 from workloads import network
 
 import gnopt
@@ -63,7 +63,7 @@ def curvature():
         cp.asarray(rng.standard_normal(K.shape[0], np.float32)),
         rng.choice(K.shape[0], (2, 512), replace=False),
     )
-    tv, basis = torch.as_tensor(v), torch.zeros(512, K.shape[0], device="cuda")
+    tv, basis = shared(v), torch.zeros(512, K.shape[0], device="cuda")
     basis[np.arange(512), cols] = 1
     product, block = seconds(lambda: K @ v, 200), seconds(lambda: K.block(rows, cols))
     for kind in (Recomputed, KeptGraph):
@@ -99,9 +99,7 @@ def solve():
     b, peer = cp.asarray(rng.standard_normal(K.shape[0])), KeptGraph(K.in_float64().jacobian.model.network, X)
     solutions = []
     own = seconds(lambda: solutions.append(gnopt.solve(K, b, damping=1e-4)), 1)
-    theirs = seconds(
-        lambda: solutions.append(conjugate_gradients(peer.product, torch.as_tensor(b), 1e-4, 1e-6)), 1
-    )
+    theirs = seconds(lambda: solutions.append(conjugate_gradients(peer.product, shared(b), 1e-4, 1e-6)), 1)
     mine, (x, iterations) = solutions[0], solutions[-1]
     agree(mine.x, x, 1e-3)
     report("solve", own, theirs, mine.iterations * operations / RATES["float64"], "gemm")
@@ -120,7 +118,7 @@ def convolution():
 def three_convolutions(images, channels, side, filters, size, dtype):
     shapes = [(images, channels, side, side), (filters, channels, size, size), (images, filters, side, side)]
     x, w, dout = arrays = [cp.asarray(rng.standard_normal(shape, dtype)) for shape in shapes]
-    (tx, tw, tdout), same = map(torch.as_tensor, arrays), {"padding": size // 2}
+    (tx, tw, tdout), same = map(shared, arrays), {"padding": size // 2}
 
     def own():
         gradients = (
@@ -154,11 +152,9 @@ def sparse():
     cols = rng.integers(400, size=(len(U), 50), dtype=np.int32) + np.arange(0, len(V), 400, np.int32)
     parts = rng.standard_normal(cols.size), cols.ravel(), np.arange(0, cols.size + 1, 50, np.int32)
     X = cupyx.scipy.sparse.csr_array(tuple(map(cp.asarray, parts)), (len(U), len(V)))
-    tU, tV = torch.as_tensor(U), torch.as_tensor(V)
+    tU, tV = shared(U), shared(V)
     tX, tXt = (
-        torch.sparse_csr_tensor(
-            *map(torch.as_tensor, (M.indptr, M.indices, M.data)), M.shape, check_invariants=False
-        )
+        torch.sparse_csr_tensor(*map(shared, (M.indptr, M.indices, M.data)), M.shape, check_invariants=False)
         for M in (X, X.T.tocsr())
     )
     residual = torch.sparse.sampled_addmm

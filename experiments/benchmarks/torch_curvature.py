@@ -3,12 +3,17 @@
 import torch
 
 
+def shared(array):
+    """A tensor in a CuPy array's memory."""
+    return torch.from_dlpack(array)
+
+
 class Recomputed:
     """Each product runs the network again, as curvlinops' does: in forward mode, and then in reverse."""
 
     def __init__(self, net, X):
-        self.weights = [torch.as_tensor(value).requires_grad_() for value in net.named_parameters().values()]
-        self.X = torch.as_tensor(X).to(self.weights[0].dtype)
+        self.weights = [shared(value).requires_grad_() for value in net.named_parameters().values()]
+        self.X = shared(X).to(self.weights[0].dtype)
         self.products = torch.func.vmap(self.product)
 
     def outputs(self, *weights):

@@ -56,13 +56,13 @@ def train(job: Loaded, report: Report) -> None:
             report.results["accuracy"] = accuracy(run.network, options["validation"], job.comm)
             report.say("accuracy", f"{report.results['accuracy']:.2%} for the last network")
     for name, network in networks.items():
-        report.attach(name, network_bytes(network, job.X.shape[1:]))
+        report.attach(name, network_bytes(network, job.X.shape[1:], job.table_record()))
     report.attach("training.png", line_plot(curves, "seconds", "loss"))
 
 
 def jacobian(job: Loaded, report: Report) -> None:
     """Write the Jacobian as memory-mapped column blocks."""
-    settings, folder = job.experiment.jacobian, report.folder / "jacobian"
+    settings, folder = job.experiment.jacobian, job.experiment.store
     write_store(described_matrix(job, report), folder, report)
     if settings.hmlp is not None:
         with report.phase("export"):
@@ -78,9 +78,7 @@ def solve(job: Loaded, report: Report) -> None:
     }
     K = described_matrix(job, report)
     b = _right_hand_side(job, K)
-    matrix = (
-        gnopt.open_jacobian(report.folder / "jacobian", expect=K, comm=job.comm) if settings.from_store else K
-    )
+    matrix = gnopt.open_jacobian(job.experiment.store, expect=K, comm=job.comm) if settings.from_store else K
     if settings.from_store and K.dtype == np.float32:
         # The store's entries are rounded, so it can only precondition the network's own K.
         method, limits = settings.method, settings.model_dump(include={"tol", "rank", "max_bytes", "seed"})

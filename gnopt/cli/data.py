@@ -124,6 +124,12 @@ def _targets(
         if isinstance(inputs, Columns) and is_shared
         else Table(path, data, section, data.target_columns)
     )
+    if isinstance(inputs, Columns) and not is_shared:
+        own, theirs = table.gaps(), inputs.table.gaps()
+        if own and theirs and own != theirs:
+            raise InputError(
+                f"{path} and {data.inputs} have blank rows in different places, so their rows may not pair up"
+            )
     positions = table.positions(data.target_columns, "target_columns") or table.others([])
     if loss == "squared" or len(positions) > 1:
         return Columns(table, positions)

@@ -100,6 +100,7 @@ class Solve(Section):
 
 
 class Jacobian(Section):
+    folder: File | None = None
     hmlp: File | None = None
     drop_biases: bool = False
 
@@ -128,6 +129,10 @@ class Experiment(Section):
     jacobian: Jacobian = Jacobian()
     solve: Solve = Solve()
     spectrum: Spectrum = Spectrum()
+
+    @property
+    def store(self) -> Path:
+        return self.jacobian.folder or self.output / "jacobian"
 
     @property
     def damping(self) -> float:

@@ -6,6 +6,7 @@ import io
 import itertools
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -34,14 +35,19 @@ class Table:
 
     def __init__(self, path: Path, settings: Data, section: str, wanted: Sequence[str]) -> None:
         self.path, self._settings, self.section = path, settings, section
+        self._is_narrow = False
         self._separator = settings.separator or max(_SEPARATORS, key=self._regularity)
         sample = list(itertools.islice(self._rows(self._separator), _SAMPLED_ROWS))
         if not sample:
             raise InputError(f"{path} has no rows")
         if settings.header is False:
-            self._header_row, self.names = 0, [str(k + 1) for k in range(_filled_width(sample[0][1]))]
+            self._header_row, self.names = (
+                0,
+                [str(k + 1) for k in range(max(_filled_width(cells) for _, cells in sample))],
+            )
         else:
             self._header_row, self.names = self._header(sample, wanted)
+        self._is_narrow = len(self.names) == 1
 
     def rows(self) -> Iterator[Row]:
         width = _filled_width(self.names)
@@ -52,6 +58,7 @@ class Table:
                     hint = "; with decimal commas, the numbers need quotes or another separator" * (
                         found > width and self._separator == ","
                     )
+                    hint += f"; if it is a title, set {self.section}.skip_rows" * (not self._header_row)
                     raise InputError(
                         f"{self.path}: row {number} has {found} cells, but there are {width} columns{hint}"
                     )
@@ -60,6 +67,10 @@ class Table:
     @cached_property
     def count(self) -> int:
         return sum(1 for _ in self.rows())
+
+    def gaps(self) -> list[int]:
+        """The samples that follow blank rows."""
+        return [k for k, (a, b) in enumerate(itertools.pairwise(self.rows()), 1) if b[0] > a[0] + 1]
 
     def positions(self, names: Sequence[str], key: str) -> list[int]:
         """Letter case matters only where it tells two columns apart."""
@@ -94,7 +105,8 @@ class Table:
             raise self.refusal(
                 row, column, f'is {text!r}; if that is a decimal mark, set {self.section}.decimal = "{other}"'
             )
-        hint = f"; if that row is a title, set {self.section}.skip_rows" * (row[0] == next(self.rows())[0])
+        is_doubtful = _is_wordy(row[1]) and row[0] == next(self.rows())[0]
+        hint = f"; if the names are in this row, set {self.section}.skip_rows" * is_doubtful
         raise self.refusal(
             row, column, f"is {text!r}, which is not a finite number{hint}" if text else "is empty"
         )
@@ -127,7 +139,9 @@ class Table:
             )
             try:
                 for number, cells in itertools.islice(enumerate(reader, 1), self._settings.skip_rows, None):
-                    if any(stripped := [cell.strip() for cell in cells]):
+                    stripped = [unicodedata.normalize("NFC", cell.strip()) for cell in cells]
+                    # In a single column, pandas writes a missing value as a quoted nothing.
+                    if any(stripped) or (self._is_narrow and cells == [""]):
                         yield number, stripped
             except UnicodeError:
                 raise InputError(
@@ -142,9 +156,12 @@ class Table:
 
     def _regularity(self, separator: str) -> int:
         """How many of the first rows it splits into the same number of cells."""
-        widths = Counter(
-            len(cells) for _, cells in itertools.islice(self._rows(separator, False), _SAMPLED_ROWS)
-        )
+        rows = [cells for _, cells in itertools.islice(self._rows(separator, False), _SAMPLED_ROWS)]
+        if separator == self._settings.decimal and not any(
+            separator in cell for cells in rows for cell in cells
+        ):
+            return 0  # Between cells, decimal commas would have needed quotes.
+        widths = Counter(map(len, rows))
         return max((count for width, count in widths.items() if width > 1), default=0) * (
             2 * widths[1] <= widths.total()
         )
@@ -209,7 +226,11 @@ def _is_numeric(text: str) -> bool:
     return any(pattern.fullmatch(text) for pattern in _NUMBERS.values())
 
 
+def _is_wordy(cells: list[str]) -> bool:
+    return not any(_is_numeric(cell) or cell.casefold() in _MISSING for cell in cells)
+
+
 def _is_data(cells: list[str]) -> bool:
     """Whether half of the cells or more are numbers."""
     numbers = [cell for cell in cells if _is_numeric(cell)]
-    return 2 * len(numbers) >= sum(map(bool, cells))
+    return 2 * len(numbers) >= sum(cell.casefold() not in _MISSING for cell in cells)

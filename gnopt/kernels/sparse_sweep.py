@@ -65,9 +65,12 @@ def require_factor_shapes(shape: tuple[int, ...], left: tuple[int, ...], right: 
 
 
 def with_values(pattern: Any, values: Array, copy: bool = True) -> Any:
-    """A CSR array with the pattern's cells, and its index arrays unless ``copy``."""
+    """A CSR array with a canonical pattern's cells, and its index arrays unless ``copy``."""
     places = (part.copy() if copy else part for part in (pattern.indices, pattern.indptr))
-    return scipy_module("sparse", values).csr_array((values, *places), pattern.shape)
+    data = namespace(values).ascontiguousarray(values)  # cuSPARSE is given only a pointer.
+    matrix = scipy_module("sparse", data).csr_array((data, *places), pattern.shape)
+    matrix.has_canonical_format = True
+    return matrix
 
 
 def row_of_each(pattern: Any) -> Array:

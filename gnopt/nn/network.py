@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import itertools
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -63,29 +65,35 @@ class Network(Layer):
         ``only("fc", "0.bias")`` keeps ``fc.weight``, ``fc.bias`` and ``0.bias``, in the network's own order.
         """
         whole = self.whole()
-        owners = {
-            name: [".".join(name.split(".")[: k + 1]) for k in range(name.count(".") + 1)]
-            for name in whole.layout.shapes
+        ties = {
+            name: twin
+            for name, twin in whole.other_state().items()
+            if isinstance(twin, str) and twin in whole.layout.shapes
         }
-        known = dict.fromkeys(owner for own in owners.values() for owner in own)
-        wanted = {one_of(str(name), known, "layer or parameter") for name in names or [""]}
-        return Partial(whole, [name for name, own in owners.items() if wanted.intersection(own)])
+        members = defaultdict(set)
+        for name in [*whole.layout.shapes, *ties]:
+            for owner in itertools.accumulate(name.split("."), "{}.{}".format):
+                members[owner].add(ties.get(name, name))
+        wanted = set().union(
+            *(members[one_of(str(name), members, "layer or parameter")] for name in names or [""])
+        )
+        return Partial(whole, [name for name in whole.layout.shapes if name in wanted])
 
     def whole(self) -> "Network":
         """The network with nothing frozen."""
         return self
 
-    def frozen_parameters(self) -> dict[str, Array]:
+    def other_state(self) -> dict[str, Any]:
+        """The rest of a state dict: a buffer's or a frozen weight's values, or a tied weight's other name."""
         return {}
-
-    def state(self) -> dict[str, Array]:
-        """The parameters by name, with whatever else a PyTorch module of this network would hold."""
-        return self.named_parameters()
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of all weights, frozen ones too, as tensors for a PyTorch module's ``load_state_dict``."""
-        tensor = importlib.import_module("torch").tensor
-        return {name: tensor(to_host(value)) for name, value in self.whole().state().items()}
+        tensor, state = importlib.import_module("torch").tensor, self.named_parameters() | self.other_state()
+        return {
+            name: tensor(to_host(state[value] if isinstance(value, str) else value))
+            for name, value in state.items()
+        }
 
     def require_sample_shape(self, x: Array) -> None:
         if x.shape[1:] != self.sample_shape:
@@ -147,14 +155,17 @@ class Partial(Network):
         super().__init__({name: named[name] for name in names})
 
     def apply(self, x: Array, parameters: dict[str, Array]) -> Array:
-        frozen = {name: value.astype(x.dtype, copy=False) for name, value in self.frozen_parameters().items()}
+        frozen = {name: value.astype(x.dtype, copy=False) for name, value in self._frozen().items()}
         return self._whole.apply(x, self._whole.named_parameters() | frozen | parameters)
 
     def whole(self) -> Network:
         named = self._whole.named_parameters() | self.named_parameters()
         return self._whole.with_parameters({name: value.astype(self.dtype) for name, value in named.items()})
 
-    def frozen_parameters(self) -> dict[str, Array]:
+    def other_state(self) -> dict[str, Any]:
+        return self._frozen() | self._whole.other_state()
+
+    def _frozen(self) -> dict[str, Array]:
         return {
             name: value
             for name, value in self._whole.named_parameters().items()

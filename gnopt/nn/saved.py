@@ -27,9 +27,11 @@ FORMAT, VERSION = "gnopt-network", 1
 class GraphNetwork(Network):
     """A network that replays a trace, and so needs none of the code that built it."""
 
-    def __init__(self, trace: Trace, growth: dict[str, Any], named: dict[str, Array]) -> None:
+    def __init__(
+        self, trace: Trace, growth: dict[str, Any], named: dict[str, Array], others: dict[str, Any]
+    ) -> None:
         super().__init__(named)
-        self.trace, self._growth = trace, growth
+        self.trace, self._growth, self._others = trace, growth, others
         self.sample_shape = trace.graph.operations[0].shape[1:]
         self._constants = [value_of(leaf) for leaf in trace.leaves[1 + len(named) :]]
 
@@ -48,6 +50,9 @@ class GraphNetwork(Network):
             for c in self._constants
         ]
         return replace(self.trace.graph, operations=operations)(x, *parameters.values(), *constants)[0]
+
+    def other_state(self) -> dict[str, Any]:
+        return self._others
 
     def __repr__(self) -> str:
         return f"<network of {self.layout.size:,} parameters for samples of shape {self.sample_shape}>"
@@ -84,9 +89,15 @@ def network_bytes(
         "growth": {str(slot): b.params for slot, (a, b) in enumerate(operations) if a.params != b.params},
         "sha256": array_digest(net.parameters),
         "run": run,
+        "others": {
+            name: value if isinstance(value, str) else None for name, value in net.other_state().items()
+        },
+    }
+    arrays = (arrays or {}) | {
+        name: value for name, value in net.other_state().items() if not isinstance(value, str)
     }
     return safetensors.numpy.save(
-        named | {name: np.ascontiguousarray(to_host(array)) for name, array in (arrays or {}).items()},
+        named | {name: np.asarray(to_host(array), order="C") for name, array in arrays.items()},
         {"gnopt": json.dumps(document)},
     )
 
@@ -107,7 +118,8 @@ def read_network(path: PathLike) -> tuple[GraphNetwork, Any, dict[str, Array]]:
     try:
         trace = Trace.from_text(document["trace"], str(path))
         names = [leaf["name"] for leaf in trace.leaves[1:] if "name" in leaf]
-        net = GraphNetwork(trace, document["growth"], {name: tensors.pop(name) for name in names})
+        others = {name: twin or tensors.pop(name) for name, twin in document.get("others", {}).items()}
+        net = GraphNetwork(trace, document["growth"], {name: tensors.pop(name) for name in names}, others)
         if array_digest(net.parameters) != document["sha256"]:
             raise FormatError(f"{path} has been altered: its parameters do not match their checksum")
         return net, document["run"], tensors

@@ -39,17 +39,19 @@ def iterate(K: Matrix, P: Approximation, x: Array, residual: Array, targets: Arr
         energies = _dots(r, z)
         direction = comm.broadcast(z + direction * xp.asarray(energies / previous))
         image = K @ direction + P.damping * direction
-        energies, curvatures, sizes, gains = comm.decide(
-            (energies, _dots(direction, image), column_norms(direction), column_norms(image))
+        pairs = (direction, image), (direction, direction), (image, image)
+        energies, (curvatures, *squares) = comm.decide(
+            (energies, to_host(xp.stack([dots(*pair, -2) for pair in pairs])))
         )
+        sizes, gains = np.sqrt(squares)
         with np.errstate(all="ignore"):
             steepest = max(steepest, np.nanmax(gains / sizes, initial=0))
             if (curvatures / sizes**2 < -1e4 * K.rounding * steepest).any():
                 raise InputError("K is not positive semidefinite: vᵀ(K + λI)v is negative for some v")
             sound = (curvatures / sizes**2 > 1e-20 * steepest) & (energies > 0)
             lengths = np.where(sound, energies / curvatures, 0)
-        x[:, active] += direction * xp.asarray(lengths)
-        r = r - image * xp.asarray(lengths)
+        x[:, active if len(active) < x.shape[1] else slice(None)] += direction * (step := xp.asarray(lengths))
+        r = r - image * step
         norms = comm.decide(column_norms(r))
         yield Step(active, lengths, energies, norms)
         going = np.flatnonzero(sound & (norms > targets[active]))

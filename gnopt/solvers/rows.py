@@ -14,6 +14,7 @@ from gnopt.errors import InputError
 from gnopt.matrices.base import Matrix
 from gnopt.matrices.jacobian import Jacobian
 from gnopt.matrices.rows import Rows
+from gnopt.parallel import Communicator
 from gnopt.solvers.approximation import Settings, gaussian
 from gnopt.solvers.bands import Bands
 from gnopt.solvers.cholesky import Cholesky
@@ -54,7 +55,7 @@ def sampled_rows(K: Matrix, damping: float, settings: Settings, pilot: Woodbury 
     """``rank`` rows; by default, as many as take about ten products' time to factorise."""
     count, rng = sample_size(K, settings), np.random.default_rng([settings.seed, 1])
     if count >= row_count(K):
-        return _sampled(K, damping, np.ones(row_count(K)), count, rng)
+        return _sampled(K, damping, np.ones(_jacobian(K).shape[0]), count, rng)
     pilot = pilot or pilot_sample(K, damping, settings)
     return _sampled(K, damping, _row_scores(K, pilot.sample(8, seed=settings.seed, inverse=True)), count, rng)
 
@@ -79,31 +80,35 @@ def _jacobian(K: Matrix) -> Jacobian:
 
 
 def _row_scores(K: Matrix, probes: Array) -> Array:
-    """‖aᵀ·probes‖² for every row a of every rank, on the host."""
+    """‖aᵀ·probes‖² for each of this rank's rows a, on the host."""
     with K.comm.together():
-        scores = to_host(_jacobian(K).squared_images(probes))
-    return np.concatenate(K.comm.gather(scores))
+        return to_host(_jacobian(K).squared_images(probes))
 
 
 def _sampled(K: Matrix, damping: float, scores: Array, count: int, rng: np.random.Generator) -> Woodbury:
-    chances = _chances(scores, count)
+    comm, own = K.comm, _chances(K.comm, scores, count)
+    first_row, start = np.sum([(0, rng.random()), *comm.gather((len(own), own.sum()))[: comm.rank]], axis=0)
     # Evenly spaced draws give exactly the expected number of rows, spread over the samples.
-    chosen = np.flatnonzero(np.diff(np.floor(np.cumsum(chances) + rng.random()), prepend=0))
-    chosen = K.comm.decide(chosen[:count])
-    gram = (B := _dealt(K, chosen, chances[chosen] ** -0.5)).gram()
-    return Woodbury(
-        damping, "sampled", B, K.comm.decide(_floor(gram, B.bands, chances[chosen], damping, rng)), gram
-    )
+    drawn = np.flatnonzero(np.diff(np.floor(np.cumsum(own) + start), prepend=np.floor(start)))
+    chosen, chances = (comm.join(side)[:count] for side in (drawn + int(first_row), own[drawn]))
+    chosen, chances = (chosen, chances) if len(chosen) else (np.zeros(1, int), np.ones(1))
+    gram = (B := _dealt(K, chosen, chances**-0.5)).gram()
+    return Woodbury(damping, "sampled", B, comm.decide(_floor(gram, B.bands, chances, damping, rng)), gram)
 
 
-def _chances(scores: Array, count: int) -> Array:
-    """Probabilities that add up to ``count``, in proportion to the scores as far as a limit of 1 allows."""
-    if np.count_nonzero(scores) <= count:
-        return np.where(scores > 0, 1.0, 0.0) if scores.any() else np.eye(1, len(scores))[0]
-    ranked = np.partition(scores, -count)
-    top = np.sort(ranked[-count:])
-    factors = np.arange(1, count + 1) / (ranked[:-count].sum() + np.cumsum(top))
-    return np.minimum(1, scores * factors[factors * top <= 1][-1])
+def _chances(comm: Communicator, scores: Array, count: int) -> Array:
+    """Probabilities in proportion to the scores, up to 1, that add up to ``count`` over all ranks."""
+    certain, known = np.zeros(len(scores), bool), -1
+    while True:
+        found, rest, possible = comm.decide(
+            comm.sum(np.array([certain.sum(), scores[~certain].sum(), (scores > 0).sum()]))
+        )
+        if possible <= count:
+            return 1.0 * (scores > 0)
+        chances = np.where(certain, 1, scores / rest * (count - found))
+        if found == known:
+            return chances
+        certain, known = chances >= 1, found
 
 
 def _floor(gram: Array, bands: Bands, chances: Array, damping: float, rng: np.random.Generator) -> float:

@@ -235,7 +235,7 @@ def test_a_dry_run_tells_the_needs_and_writes_nothing(folder, capsys):
         assert list(lines) == ["network", "matrix", "memory", "disk", "work"]
     assert not (folder / "out").exists()
     assert lines["disk"].startswith(f"at most {40 * 3 * 53 * 8 / 1000:.1f} kB")
-    assert lines["work"].endswith("each rank writes 12.7 kB")
+    assert lines["work"].endswith("3 ranks write 17 kB each")
 
 
 def test_the_record_and_an_export(folder):

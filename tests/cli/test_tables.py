@@ -86,7 +86,9 @@ def test_a_table_as_people_save_it(name, tmp_path):
         ('set data.decimal = ","', text(separator=";").replace(".", ","), []),
         ("with decimal commas", text().replace(".", ","), []),
         ('set data.decimal = "."', text(), ["data.decimal=,"]),
-        ("set data.skip_rows", text([ROWS[0], ["m", "oak", "m", "years"], *ROWS[1:]]), []),
+        ("row 2, column 'height' is 'm'", text([ROWS[0], ["m", "oak", "m", "years"], *ROWS[1:]]), []),
+        ("set data.skip_rows", "Trees\n" + text(ROWS[1:]), ["data.header=false", "data.target_columns=2"]),
+        ("set data.header", "1,oak,NA,NA\n" + text(ROWS[1:]), ["data.target_columns=[]"]),
         ("set data.header", text(ROWS[1:]), []),
         ("set data.encoding", text().replace("oak", "chêne").encode("cp1252"), []),
         ("row 14 has 2 cells, but there are 4", text() + "1,oak\n", []),
@@ -143,3 +145,39 @@ def test_numeric_targets_binary_labels_and_ranks(tmp_path):
     (tmp_path / "table").write_text(text())
     python("-m", "gnopt", "solve", tmp_path / "run.toml", ranks=3)
     assert_close(np.load(tmp_path / "out" / "right_hand_side.npy"), GRADIENT)
+
+
+def test_a_model_remembers_its_columns_and_classes(tmp_path, capsys):
+    assert run(tmp_path, text(), 'data.classes=["oak", "ash", "Beech, red"]', command="train") == 0
+    K = gnopt.gauss_newton(nn.load(tmp_path / "out" / "model.safetensors"), X, "cross_entropy")
+    assert run(tmp_path, text([row[::-1] for row in ROWS]), "model.weights=out/model.safetensors") == 0
+    assert_close(np.load(tmp_path / "out" / "right_hand_side.npy"), K.gradient((LABELS + 1) % 3))
+    assert run(tmp_path, text(), "model.weights=out/model.safetensors", f"data.classes={NAMES}") == 1
+    assert "but the model was trained with" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets", "message"),
+    [
+        ("x\n1,5\n2,5\n\n3\n", "y\n1\n2,5\n3\n\n", None),
+        ("x\n1\n2\n3\n", 'y\n1\n""\n3\n', "row 3, column 'y' is empty"),
+        ("x\n1\n2\n\n4\n", "y\n1\n\n3\n4\n", "blank rows in different places"),
+    ],
+)
+def test_single_columns_in_two_files(inputs, targets, message, tmp_path, capsys):
+    (tmp_path / "y").write_text(targets)
+    settings = [
+        "model.loss=squared",
+        "model.layers=['dense 1 1']",
+        "data.targets=y",
+        "data.target_columns=y",
+        "data.decimal=,",
+    ]
+    assert run(tmp_path, inputs, *settings) == bool(message)
+    if message:
+        assert message in capsys.readouterr().err
+    else:
+        expected = gnopt.gauss_newton(nn.Sequential(nn.Dense(1, 1)), [[1.5], [2.5], [3]]).gradient(
+            [1, 2.5, 3]
+        )
+        assert_close(np.load(tmp_path / "out" / "right_hand_side.npy"), expected)

@@ -49,4 +49,4 @@ def test_other_files_are_neither_replaced_nor_adopted(tmp_path, name):
     (tmp_path / name).write_text("mine")
     with pytest.raises(gnopt.InputError, match=f"{name} exists"):
         gnopt.export_hmlp(stored(tmp_path, mlp(5, 2, bias=False)), tmp_path / "J")
-    assert (tmp_path / name).read_text() == "mine"
+    assert {path.name: path.read_text() for path in tmp_path.glob("J*")} == {name: "mine"}

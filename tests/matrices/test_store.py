@@ -142,3 +142,30 @@ def test_a_disk_that_is_too_small_is_refused_and_leaves_the_folder_free(tmp_path
     with pytest.raises(gnopt.BudgetError, match="the store needs .* kB, but the free space"):
         gnopt.write_jacobian(K, tmp_path)
     assert gnopt.write_jacobian(gnopt.gauss_newton(NET, X[:5]), tmp_path).shape == (15, 57)
+
+
+class Untraceable(nn.Layer):
+    def __init__(self, power):
+        self.power = power
+
+    def apply(self, x, parameters):
+        return np.fft.fft(x).real ** self.power
+
+
+@pytest.mark.parametrize(
+    "firsts",
+    [(nn.Tanh(), nn.ReLU()), (nn.LeakyReLU(0.1), nn.LeakyReLU(0.2)), (Untraceable(1), Untraceable(2))],
+)
+def test_layers_before_the_first_parameter_belong_to_the_origin(tmp_path, firsts):
+    one, other = (gnopt.gauss_newton(nn.Sequential(first, nn.Dense(5, 2)), X[:20]) for first in firsts)
+    gnopt.write_jacobian(one, tmp_path)
+    gnopt.open_jacobian(tmp_path, expect=one)
+    with pytest.raises(gnopt.FormatError, match="other architecture"):
+        gnopt.open_jacobian(tmp_path, expect=other)
+
+
+def test_a_damaged_claim_does_not_keep_a_store_from_being_mended(store):
+    (store / "claim.json").write_text("{")
+    max(store.glob("block*")).unlink()
+    gnopt.write_jacobian(K, store)
+    assert_close(gnopt.open_jacobian(store).diagonal(), K.diagonal())

@@ -70,6 +70,11 @@ class Around(nn.Module):
         return self.after(self.function(3 * self.before(x).reshape(len(x), *self.shape)).flatten(1)) / 100
 
 
+class Last(nn.Sequential):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
 def prepared(module, *shape, samples=5):
     torch.manual_seed(0)
     x = torch.randn(samples, *shape, dtype=torch.float64)
@@ -131,6 +136,7 @@ def test_import_train_and_return(name, tmp_path):
     gnopt.nn.save(trained, tmp_path / "net")
     for copy in (trained, gnopt.nn.load(tmp_path / "net"), pickle.loads(pickle.dumps(trained))):
         assert_close(copy(x), module(x).detach())
+        module.load_state_dict(copy.state_dict())
 
 
 def test_on_a_device(standin):
@@ -173,6 +179,18 @@ LAYERS = [
         nn.ConstantPad2d((1, 0, 2, 1), 3.0),
         nn.Conv2d(2, 4, 2, dilation=2, groups=2),
     ),
+    *(
+        nn.InstanceNorm2d(2, affine=True),
+        nn.InstanceNorm2d(2, track_running_stats=True),
+        nn.GLU(),
+    ),
+    nn.Sequential(nn.Flatten(2), nn.AdaptiveMaxPool1d(1)),
+    nn.utils.parametrizations.weight_norm(nn.Linear(6, 2)),
+    nn.Sequential(nn.Flatten(), nn.GRUCell(72, 2), Last(nn.LSTMCell(2, 2))),
+    nn.Sequential(
+        nn.Flatten(2), Last(nn.LSTM(36, 2, batch_first=True)), Last(nn.GRU(2, 2, batch_first=True))
+    ),
+    lambda x: (x.tril() * ((x > 0) & (x < 1) | ~(x != 2))).min(1).values + x.norm(np.inf, 1),
     nn.Conv2d(2, 2, 3, padding=1, padding_mode="reflect"),
     nn.Sequential(nn.Flatten(2), nn.Conv1d(2, 3, 3, 2, 1), nn.MaxPool1d(2), nn.AdaptiveAvgPool1d(2)),
     nn.Sequential(nn.Flatten(1, 2), nn.TransformerEncoderLayer(6, 2, 5, batch_first=True)),
@@ -209,6 +227,23 @@ def test_frozen_parameters_stay_as_they_are():
     assert_close(net.whole().parameters, everything.parameters, 0)
 
 
+def test_a_layer_keeps_its_tied_weight_and_a_file_its_frozen_ones(tmp_path):
+    module, x = prepared(Tied(), 5)
+    net = gnopt.from_torch(module, x).only("again")
+    assert list(net.layout.shapes) == ["first.weight", "again.bias"]
+    gnopt.nn.save(net.with_parameters(2 * net.parameters), tmp_path / "net")
+    module.load_state_dict((loaded := gnopt.nn.load(tmp_path / "net")).state_dict())
+    assert_close(loaded(x), module(x).detach())
+    with pytest.raises(gnopt.InputError, match="DataParallel; pass the plain module"):
+        gnopt.from_torch(nn.DataParallel(module), x)
+
+
+def test_hardsigmoid_whose_slope_pytorch_rounds_to_float32():
+    module, x = prepared(Around(nn.Hardsigmoid()), 5)
+    K = gnopt.gauss_newton(gnopt.from_torch(module, x), x, "cross_entropy")
+    assert_close(K[:, :], dense_gauss_newton(module, x), 1e-7)
+
+
 def test_float32_and_a_squeezed_output():
     class Regressor(nn.Linear):
         def forward(self, x):
@@ -243,6 +278,7 @@ def through_a_view(x):
         (lambda x: F.dropout(x), "dropout in training mode"),
         (lambda x: x + torch.randn(x.shape), "random"),
         (nn.BatchNorm2d(2, track_running_stats=False), "couples the samples"),
+        (lambda x: x.__setitem__(0, 1) or x, "assignment to part"),
         (through_a_view, "changed in place"),
         (Halved.apply, "custom backward"),
     ],

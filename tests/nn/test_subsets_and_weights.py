@@ -61,7 +61,7 @@ def test_frozen_weights_belong_to_a_stores_origin(rng, tmp_path):
     net, X = mlp(5, 4, 2, bias=False), rng.random((9, 5))
     gnopt.write_jacobian(gnopt.gauss_newton(net.only(2), X), tmp_path)
     other = net.with_parameters(net.parameters + (np.arange(28) == 3))
-    with pytest.raises(gnopt.FormatError, match="other frozen weights"):
+    with pytest.raises(gnopt.FormatError, match="other architecture"):
         gnopt.open_jacobian(tmp_path, expect=gnopt.gauss_newton(other.only(2), X))
     with pytest.raises(gnopt.InputError, match="did you mean '2.weight'"):
         net.only("2.weights")

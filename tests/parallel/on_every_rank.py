@@ -43,6 +43,8 @@ if comm.size > 1:
     )
     K = gnopt.gauss_newton(net, share(X), comm=comm)
     refused("different right-hand sides", lambda: gnopt.solve(K, [comm.rank], damping=1))
+    gnopt.write_jacobian(gnopt.from_jacobian([[comm.rank]]), own := folder / f"store {comm.rank}")
+    refused("different stores", lambda: gnopt.open_jacobian(own, comm=comm))
     refused("different vectors", lambda: K @ np.array([1.0 + comm.rank]))
     refused("different indices", lambda: K.block([0] * comm.rank, [0]))
 

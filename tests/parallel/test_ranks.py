@@ -114,3 +114,12 @@ def test_threads_fit_the_allotted_cores(variables, rivals, neighbours, threads, 
     monkeypatch.setattr(launcher, "visible_cores", lambda: set(range(64)))
     monkeypatch.setattr("os.environ", {name: str(value) for name, value in variables.items()})
     assert launcher.allotted_threads(rivals, neighbours) == threads
+
+
+def test_the_default_budget_is_that_of_the_allocation():
+    code = (
+        "import gnopt, numpy as np; gnopt.approximate(gnopt.from_jacobian(np.ones((1, 4000))), "
+        "damping=1, method='direct')"
+    )
+    result = python("-c", code, check=False, SLURM_MEM_PER_CPU="100", SLURM_CPUS_ON_NODE="2")
+    assert "needs 128 MB, but max_bytes is 105 MB" in result.stderr

@@ -11,7 +11,7 @@ import scipy.linalg
 import scipy.special
 
 from tests.standin import arrays, sparse
-from tests.standin.arrays import Ufunc, lifted, ndarray, uploading
+from tests.standin.arrays import Ufunc, dressed, lifted, ndarray, uploading
 from tests.standin.kernels import RawKernel
 
 FUNCTIONS = """
@@ -19,9 +19,9 @@ FUNCTIONS = """
     broadcast_to clip concatenate copy copyto count_nonzero cumsum diag diagonal diff dot einsum empty
     empty_like expand_dims eye flatnonzero flip full full_like hstack isclose max may_share_memory mean min
     moveaxis nonzero ones ones_like outer pad ravel reshape searchsorted sort split squeeze stack sum swapaxes
-    take tensordot transpose tri tril where zeros zeros_like arange
+    take tensordot transpose tri tril zeros zeros_like arange
 """.split()
-LINALG = "cholesky det eigh inv norm qr solve svd".split()
+LINALG = "det eigh inv norm qr svd".split()
 SPECIAL = "digamma erf erfc expit gamma gammaln log_expit ndtr psi xlogy".split()
 UFUNCS = [
     name
@@ -52,6 +52,16 @@ def _solve_triangular(a, b, *settings, **options):
     return np.stack([_solve_triangular(*pair, *settings, **options) for pair in zip(a, b, strict=True)])
 
 
+def _solve(a, b):
+    if b.ndim > 1 and a.shape[:-1] != b.shape[:-1]:
+        raise ValueError("CuPy's solve does not broadcast")
+    return np.linalg.solve(a, b)
+
+
+def _first_on_the_device(function):
+    return lambda first, *others: lifted(function)(dressed(first.values), *others)
+
+
 def _cholesky(a):
     """Like CuPy's, it says nothing of a failure unless ``cupyx.errstate`` asks."""
     try:
@@ -70,11 +80,13 @@ cupy = _module(
         name: lambda *values, name=name: getattr(np, name)(*arrays.bare(values, True))
         for name in ("ndim", "result_type", "shape", "size")
     },
+    where=_first_on_the_device(np.where),
     ndarray=ndarray,
     array=uploading(np.array),
     asarray=uploading(np.asarray),
     linalg=SimpleNamespace(
-        **{name: lifted(getattr(np.linalg, name)) for name in LINALG} | {"cholesky": lifted(_cholesky)}
+        **{name: lifted(getattr(np.linalg, name)) for name in LINALG}
+        | {"cholesky": lifted(_cholesky), "solve": lifted(_solve)}
     ),
     lib=SimpleNamespace(
         stride_tricks=SimpleNamespace(sliding_window_view=lifted(np.lib.stride_tricks.sliding_window_view))
@@ -91,7 +103,7 @@ cupy = _module(
 special = _module(
     "cupyx.scipy.special",
     **{name: Ufunc(getattr(scipy.special, name)) for name in SPECIAL},
-    polygamma=lifted(scipy.special.polygamma),
+    polygamma=_first_on_the_device(scipy.special.polygamma),
 )
 MODULES = {
     module.__name__: module

@@ -20,6 +20,7 @@ class Sparse:
     def __init__(self, matrix):
         if matrix.dtype.char not in "?fd":
             raise ValueError("CuPy's sparse arrays hold only booleans and floats")
+        assert matrix.data.flags.c_contiguous, "cuSPARSE would read strided values wrongly"
         self.matrix = matrix
 
     def __getattr__(self, name):

@@ -164,7 +164,11 @@ gammaln = _special("gammaln", lambda y, x: polygamma(x, order=0))
 gamma = _special("gamma", lambda y, x: y * polygamma(x, order=0))
 polygamma: Primitive = elementwise(
     "polygamma",
-    lambda x, *, order: scipy_module("special", x).polygamma(order, x).astype(working_dtype(dtype_of(x))),
+    lambda x, *, order: (
+        scipy_module("special", x)
+        .polygamma(namespace(x).asarray(order), x)
+        .astype(working_dtype(dtype_of(x)))
+    ),
     lambda y, x, *, order: polygamma(x, order=order + 1),
 )
 

@@ -4,6 +4,8 @@ import math
 from functools import reduce
 from typing import Any
 
+import numpy as np
+
 from gnopt.autodiff.primitives.elementwise import add, multiply
 from gnopt.autodiff.primitives.structure import reshape, stretch, swap, total
 from gnopt.autodiff.tracer import Primitive
@@ -84,6 +86,15 @@ scale_shift = Primitive("scale_shift", _scale_shift, _scale_shift_tangents)
 """``x * weight + bias``, where x has ``after`` further axes behind those of the weight and the bias."""
 
 
+def _solve(a: Array, b: Array) -> Array:
+    """CuPy does not broadcast. One matrix is factorised only once, for all of b's columns."""
+    xp, lead = namespace(a, b), np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    if a.ndim > 2 or not b.size:
+        return xp.linalg.solve(*(xp.broadcast_to(x, lead + x.shape[-2:]) for x in (a, b)))
+    columns = xp.moveaxis(b, -2, 0)
+    return xp.moveaxis(xp.linalg.solve(a, columns.reshape(len(columns), -1)).reshape(columns.shape), 0, -2)
+
+
 def _solve_tangents(tangents: list[Array], x: Array, a: Array, _: Array) -> Array:
     da, db = (t if t is None else stretch(t, x.shape[:-2] + t.shape[-2:]) for t in tangents)
     return solve(a, reduce(add, ([] if db is None else [db]) + ([] if da is None else [matmul(da, -x)])))
@@ -91,7 +102,7 @@ def _solve_tangents(tangents: list[Array], x: Array, a: Array, _: Array) -> Arra
 
 solve: Primitive = Primitive(
     "solve",
-    lambda a, b: namespace(a, b).linalg.solve(a, b),
+    _solve,
     _solve_tangents,
     lambda g, _, operands: solve(swap(operands[0]), g),
 )

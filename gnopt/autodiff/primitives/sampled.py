@@ -26,7 +26,9 @@ def _bilinear(
             return compute(
                 a,
                 b,
-                lambda data: scipy_module("sparse", data).csr_array((data, indices, indptr), shape),
+                lambda data: scipy_module("sparse", data).csr_array(
+                    (namespace(data).ascontiguousarray(data), indices, indptr), shape
+                ),
                 len(indices),
             )
 

@@ -4,7 +4,7 @@ import base64
 import fcntl
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,13 +53,18 @@ def claimed(folder: Path, plan: Plan) -> Iterator[Plan]:
 def _earlier_claim(folder: Path, origin: dict[str, str]) -> dict[str, Any]:
     """The claim on the blocks in the folder, if there are any, and they are of this same matrix."""
     names = [path.name for path in store_files(folder)]
-    owner = claim = read_document(folder / CLAIM, FORMAT, VERSION) if (folder / CLAIM).exists() else {}
-    if MANIFEST in names:
-        # A manifest that is cut short may be replaced, but not one of another program or version.
-        with suppress(DamagedError) if claim else nullcontext():
-            owner = read_document(folder / MANIFEST, FORMAT, VERSION)
+    documents, damage = {}, []
+    for name in filter(lambda name: (folder / name).exists(), (CLAIM, MANIFEST)):
+        try:
+            documents[name] = read_document(folder / name, FORMAT, VERSION)
+        except DamagedError as error:
+            damage.append(error)
+    # One that is cut short may be replaced if the other is whole, but not one of another program or version.
+    if damage and not documents:
+        raise DamagedError(f"{damage[0]}; remove the folder, or choose another")
+    owner = documents.get(MANIFEST) or documents.get(CLAIM, {})
     if names and not owner:
         raise InputError(f"{folder} holds {names[0]}, which is not part of a store; choose another folder")
     if names and (changed := differences(owner.get("origin", {}), origin)):
         raise InputError(f"{folder} holds a store with other {changed}; remove it, or choose another folder")
-    return claim if names else {}
+    return documents.get(CLAIM, {}) if names else {}

@@ -61,7 +61,9 @@ def export_hmlp(
                     columns[:, start - first : stop - first] = values.T / math.sqrt(float(scale))
             yield columns.data
 
-    for firsts in (list(paths)[1:], list(paths)[:1]):
+    # Files that exist are compared first, so that a refusal leaves no mixture of two matrices.
+    new = ranks.decide([first for first, path in paths.items() if not path.exists()])
+    for firsts in (sorted(paths.keys() - new), new[1:], new[:1]):
         with ranks.together():
             for first in firsts[ranks.share(len(firsts))]:
                 write_bytes(paths[first], pieces(first), replace=False)

@@ -41,6 +41,7 @@ def open_jacobian(
             StoredPanel(folder, panel, manifest, xp)
             for panel in manifest.panels[ranks.share(len(manifest.panels))]
         ]
+    ranks.require_same(stores=(manifest.origin, zlib.crc32(repr(manifest.blocks).encode())))
     if expect is not None and (changed := differences(manifest.origin, expect.origin())):
         raise FormatError(f"the store in {folder} is stale: it was written with other {changed}")
     rows, width = manifest.kept_rows, manifest.shape[1]

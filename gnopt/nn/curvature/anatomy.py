@@ -62,8 +62,8 @@ class Anatomy:
         self.outputs = math.prod(self.output_shape)
         self.size = network.layout.size
         self._live = sorted(self.graph.live_slots([output]))
-        self._constants = {slot: values[slot] for slot in self.graph.constants if values[slot] is not sample}
-        self._by_sample, self._fixed = self._compare_batches(network, sample)
+        self._network, self._values = network, values
+        self._by_sample, self._fixed = self._compare_batches(network)
         self.groups = self._find_groups(network)
         self.head = self._find_head()
         computed = [math.prod(operations[slot].shape) for slot in self._live if operations[slot].primitive]
@@ -99,23 +99,47 @@ class Anatomy:
 
     def digest(self) -> str:
         """A hash of the operations and their constants, without the data or the parameters."""
-        constants = {slot: array_digest(value) for slot, value in self._constants.items()}
-        return hashlib.sha256(repr((self.graph.operations, constants)).encode()).hexdigest()
+        held = (
+            slot for slot in self.graph.constants if slot in self._fixed or not np.ndim(self._values[slot])
+        )
+        text = repr((self.graph.operations, {slot: array_digest(self._values[slot]) for slot in held}))
+        return hashlib.sha256((text + self._before_the_parameters()).encode()).hexdigest()
+
+    def _before_the_parameters(self) -> str:
+        """The steps that depend on X alone, which the graph holds only as their results."""
+        network, named, X = (
+            self._network,
+            self._network.named_parameters(),
+            _probe(self._network, self.sample_shape),
+        )
+        try:
+            graph, values = trace(
+                lambda x, *own: network.apply(x, dict(zip(named, own, strict=True))), X, *named.values()
+            )
+        except (TypeError, ValueError):  # They cannot be traced, so their results must speak for them.
+            graph, values = trace_network(network, X)
+            return "".join(array_digest(values[slot]) for slot in graph.constants)
+        varying, steps = set(graph.inputs[1:]), []
+        for slot, operation in enumerate(graph.operations):
+            if not varying.isdisjoint(operation.operands):
+                varying.add(slot)
+            elif operation.primitive:
+                steps.append(
+                    (operation, [array_digest(values[k]) for k in operation.operands if k in graph.constants])
+                )
+        return "".join(map(repr, steps))
 
     def require_unchanged(self, values: list[Array]) -> None:
         """Refuse a later trace in which an array that a layer holds has other values."""
         if not all(_agree(values[slot], kept, 1e-6) for slot, kept in self._fixed.items()):
             raise InputError("an array that a layer holds has changed since K was made; make K again")
 
-    def _compare_batches(self, network: Network, sample: Array) -> tuple[set[int], dict[int, Array]]:
+    def _compare_batches(self, network: Network) -> tuple[set[int], dict[int, Array]]:
         """The layers' inputs whose rows belong each to one sample, and the arrays that the layers hold.
 
         The factors, the chunks and the ranks all assume that a sample gives the same alone as in a batch.
         """
-        batch = namespace(sample).asarray(
-            np.random.default_rng(0).random((3, *sample.shape[1:])), sample.dtype
-        )
-        graph, together = trace_network(network, read_only(batch))
+        graph, together = trace_network(network, batch := _probe(network, self.sample_shape))
         alone = [trace_network(network, batch[k : k + 1])[1] for k in range(3)]
         if [operation[:2] for operation in graph.operations] != [op[:2] for op in self.graph.operations]:
             raise InputError("a layer's operations depend on the number of samples in its batch")
@@ -176,6 +200,15 @@ class Anatomy:
                 all_dense = all(other.slots for other in self.groups)
                 return number if narrow and all_dense and self.outputs > _FEW_OUTPUTS else None
         return None
+
+
+def _probe(network: Network, shape: tuple[int, ...]) -> Array:
+    """A fixed batch of three."""
+    return read_only(
+        namespace(network.parameters).asarray(
+            np.random.default_rng(0).uniform(0, 1, (3, *shape)), network.dtype
+        )
+    )
 
 
 def _agree(one: Array, other: Array, tolerance: float) -> bool:

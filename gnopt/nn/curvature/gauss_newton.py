@@ -72,9 +72,8 @@ def gauss_newton(
         samples = snapshot(Samples(X, checked_weights(sample_weights, len(X), xp)), model)
     ranks.require_same_arrays("weights", net.parameters)
     ranks.require_same(
-        layers=anatomy.digest(),
+        layers=ranks.size > 1 and anatomy.digest(),
         losses=(loss, reduction, sample_weights is None),
-        frozen_weights=_frozen_digest(net) if ranks.size > 1 else None,
     )
     count = sample_count(ranks, samples)
     model = replace(
@@ -232,13 +231,7 @@ class GaussNewton(GramMatrix):
             "weights": array_digest(model.network.parameters),
             "data": f"{data % (1 << 256):064x}",
             "loss": f"{type(model.loss).__name__} × {model.scale!r}",
-        } | ({"frozen weights": frozen} if (frozen := _frozen_digest(model.network)) else {})
-
-
-def _frozen_digest(net: Network) -> str:
-    """Layers before the first that varies are not in the graph, so its hash cannot speak for them."""
-    frozen = net.frozen_parameters().values()
-    return array_digest(np.array(list(map(array_digest, frozen)))) if frozen else ""
+        }
 
 
 def _clustered(moment: Array) -> Indices:

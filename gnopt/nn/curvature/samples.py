@@ -79,6 +79,11 @@ def sample_count(ranks: Communicator, samples: list[Samples]) -> int:
     return int(sum(counts))
 
 
+def panel_samples(count: int, outputs: int) -> int:
+    """How many of ``count`` samples make one panel of a store."""
+    return max(1, min(_PANEL_ROWS // outputs, int(np.clip(count // 16, 16, 256))))
+
+
 def dealt_to_panels(
     samples: list[Samples], places: Array, model: Model, comm: Communicator
 ) -> dict[int, Samples]:
@@ -87,7 +92,7 @@ def dealt_to_panels(
     The panels depend only on the number of samples. They go round the ranks, so that whatever a kill leaves
     undone is divided evenly again.
     """
-    size = max(1, min(_PANEL_ROWS // model.anatomy.outputs, int(np.clip(len(places) // 16, 16, 256))))
+    size = panel_samples(len(places), model.anatomy.outputs)
     first = sum(comm.gather(sum(map(len, samples)))[: comm.rank])
     parcels: list[list[tuple[Array, Array]]] = [[] for _ in range(comm.size)]
     for chunk in map(Samples.rows, samples):

@@ -14,7 +14,7 @@ _CHECKED_SAMPLES = 8
 
 
 class TorchNetwork(Network):
-    """``others`` is the rest of the state dict: a buffer's values, or a tied weight's first name."""
+    """A translated module, with its buffers and the further names of its tied weights."""
 
     def __init__(
         self,
@@ -31,11 +31,8 @@ class TorchNetwork(Network):
         self.require_sample_shape(x)
         return self._program(x, *parameters.values())
 
-    def state(self) -> dict[str, Array]:
-        own = self.named_parameters()
-        return own | {
-            name: own[other] if isinstance(other, str) else other for name, other in self._others.items()
-        }
+    def other_state(self) -> dict[str, Any]:
+        return self._others
 
     def __repr__(self) -> str:
         return f"<{self._name} from PyTorch, with {self.layout.size:,} parameters>"
@@ -57,6 +54,10 @@ def from_torch(module: Any, example_input: Any) -> Network:
     if not isinstance(module, torch.nn.Module) or not (parameters := dict(module.named_parameters())):
         raise InputError(f"module must be a torch.nn.Module with parameters, not {type(module).__name__}")
     for name, layer in module.named_modules():
+        if isinstance(layer, torch.jit.ScriptModule | torch.nn.DataParallel) or hasattr(layer, "_orig_mod"):
+            raise InputError(
+                f"{name or 'the module'} is a {type(layer).__name__}; pass the plain module that it wraps"
+            )
         is_random = isinstance(layer, torch.nn.modules.dropout._DropoutNd) and layer.p
         if layer.training and (is_random or getattr(layer, "track_running_stats", False)):
             raise InputError(f"{name} ({type(layer).__name__}) is in training mode; call module.eval() first")

@@ -134,6 +134,40 @@ def _group_norm(x: Array, groups: int, weight: Array, bias: Array, eps: float, *
     return _affine(standard.reshape(x.shape), weight, bias, x.ndim - 2)
 
 
+def _instance_norm(
+    x: Array,
+    weight: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    is_own: bool,
+    _: Any,
+    eps: float,
+    *__: Any,
+) -> Array:
+    return (
+        _group_norm(x, x.shape[1], weight, bias, eps)
+        if is_own
+        else _batch_norm(x, weight, bias, mean, variance, False, _, eps)
+    )
+
+
+def _linear(x: Array, weight: Array, bias: Array) -> Array:
+    return products.dense(x, weight, *([] if bias is None else [bias]))
+
+
+def _lstm_cell(x: Array, state: Any, w_x: Array, w_h: Array, b_x: Array, b_h: Array) -> tuple[Array, Array]:
+    admit, keep, new, show = np.split(_linear(x, w_x, b_x) + _linear(state[0], w_h, b_h), 4, -1)
+    cell = sigmoid(keep) * state[1] + sigmoid(admit) * np.tanh(new)
+    return sigmoid(show) * np.tanh(cell), cell
+
+
+def _gru_cell(x: Array, h: Array, w_x: Array, w_h: Array, b_x: Array, b_h: Array) -> Array:
+    fed, held = np.split(_linear(x, w_x, b_x), 3, -1), np.split(_linear(h, w_h, b_h), 3, -1)
+    new = np.tanh(fed[2] + sigmoid(fed[0] + held[0]) * held[2])
+    return new + sigmoid(fed[1] + held[1]) * (h - new)
+
+
 def _dropout(x: Array, probability: float, training: bool) -> Array:
     _refuse_unless(not (training and probability), "dropout in training mode is random, so it")
     return x
@@ -209,6 +243,9 @@ def _spread(function: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _norm(x: Array, order: float, axes: Any, keep: bool, *_: Any) -> Array:
+    _refuse_unless(order > 0, f"a norm of order {order}")
+    if order == math.inf:
+        return np.max(abs(x), axes, keepdims=keep)
     return np.sum(abs(x) ** order, axes, keepdims=keep) ** (1 / order)
 
 
@@ -231,6 +268,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "ge": elementwise.greater_equal,
     "lt": elementwise.less,
     "le": elementwise.less_equal,
+    "eq": elementwise.equal,
+    "ne": elementwise.not_equal,
+    **dict.fromkeys(["bitwise_and", "logical_and"], np.logical_and),
+    **dict.fromkeys(["bitwise_or", "logical_or"], np.logical_or),
+    **dict.fromkeys(["bitwise_not", "logical_not"], np.logical_not),
     "neg": np.negative,
     "atan": np.arctan,
     "reciprocal": lambda x: 1 / x,
@@ -246,7 +288,14 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, high: _clamp(x, None, high),
-    "linear": lambda x, weight, bias: products.dense(x, weight, *([] if bias is None else [bias])),
+    "linear": _linear,
+    "lstm_cell": _lstm_cell,
+    "gru_cell": _gru_cell,
+    "instance_norm": _instance_norm,
+    "adaptive_max_pool1d": lambda x, size: (_adaptive_max_pool(x[:, :, None], (1, *size))[0][:, :, 0],),
+    "_weight_norm": lambda v, g, axis: (
+        v * (g / _norm(v, 2, tuple(k for k in range(v.ndim) if k != axis), True))
+    ),
     "addmm": lambda bias, a, b, beta, alpha: beta * bias + alpha * _matmul(a, b),
     "convolution": _convolution,
     "max_pool2d": _max_pool,
@@ -272,11 +321,16 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "log_sigmoid": lambda x: -np.logaddexp(0, -x),
     "hardtanh": _hardtanh,
     "hardswish": lambda x: x * _hardtanh(x + 3, 0, 6) / 6,
+    "hardsigmoid": lambda x: _hardtanh(x + 3, 0, 6) / 6,
+    "glu": lambda x, axis: (halves := np.split(x, 2, axis))[0] * sigmoid(halves[1]),
     "softmax": _softmax,
     "log_softmax": lambda x, axis, *_: x - logsumexp(x, axis, keepdims=True),
     "scaled_dot_product_attention": _attention,
     "logsumexp": _reduction(logsumexp),
     "max.dim": lambda x, axis, keep: (np.max(x, axis, keepdims=keep),),
+    "min.dim": lambda x, axis, keep: (np.min(x, axis, keepdims=keep),),
+    "max.default": np.max,
+    "min.default": np.min,
     "var.correction": _spread(np.var),
     "std.correction": _spread(np.std),
     "linalg_vector_norm": _norm,
@@ -291,7 +345,10 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "stack": np.stack,
     "split_with_sizes": lambda x, sizes, axis: np.split(x, np.cumsum(sizes)[:-1].tolist(), axis),
     "unbind": lambda x, axis: [_along(x, axis, k) for k in range(x.shape[axis])],
+    "tril": np.tril,
+    "triu": np.triu,
     "select": _along,
+    "index_select": _along,
     "slice": lambda x, axis, *ends: _along(x, axis, slice(*ends)),
     "index.Tensor": lambda x, indices: x[tuple(slice(None) if index is None else index for index in indices)],
     "pad": _pad,

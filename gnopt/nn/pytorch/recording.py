@@ -107,6 +107,10 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
     def _in_parts(self, func: Any, called: str, args: Any, kwargs: Any) -> Any:
         if called in _BRANCHES:
             raise self._refusal("Python reads a value that depends on the data; use torch.where instead")
+        if called in ("copy_", "index_put_", "fill_"):
+            raise self._refusal(
+                "assignment to part of a tensor is not supported; use torch.cat or torch.where"
+            )
         self._outermost.append(called)
         with self:
             result = NotImplemented if called == "detach" else func.decompose(*args, **kwargs)

@@ -60,8 +60,8 @@ class Hierarchical(Approximation):
     def _product(self, vectors: Array) -> Array:
         x = self._extended(vectors, self._alone)
         for node in self._sweep(x):
-            x[node.skeleton] += node.regression.mT @ x[node.rest]
-            x[node.rest] = node.remainder.product(x[node.rest] + node.gain.mT @ x[node.skeleton])
+            x[node.skeleton] += (x[node.rest].mT @ node.regression).mT
+            x[node.rest] = node.remainder.product(x[node.rest] + (x[node.skeleton].mT @ node.gain).mT)
         return self._restored(x)
 
     def _solve(self, vectors: Array) -> Array:
