@@ -7,6 +7,7 @@ That is what keeps inner and outer perturbations apart.
 
 import itertools
 import re
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -102,7 +103,7 @@ class Recording:
         self.constants: dict[int, Array] = {}
         self.guards: list[int] = []
         self.blanked: list[tuple[Array, Array]] = []
-        self._slot_by_identity: dict[int, int] = {}
+        self._snapshots: dict[int, tuple[weakref.ref[Any], int]] = {}
 
     def new_input(self, value: Array) -> Any:
         self.xp = namespace(concrete(value)) if self.xp is np else self.xp
@@ -138,12 +139,14 @@ class Recording:
         return Graph(self.operations, self.inputs, self.constants, slots, self.guards), values
 
     def _snapshot(self, array: Array) -> int:
-        """Keep a constant array as it is now, since the function may write to it later."""
-        identity, array = id(array), self._followed(array)
-        slot = self._slot_by_identity.get(identity)
-        if slot is None or not _same_values(self.values[slot], array):
-            slot = self._slot_by_identity[identity] = self._append(None, (), {}, snapshot(array))
-            self.constants[slot] = self.values[slot]
+        """Keep a constant array as it is now, since the function may write to it later.
+
+        Only the very same array shares a slot. One that reuses a dead one's id would do so by chance.
+        """
+        (source, slot), values = self._snapshots.get(id(array), (None, 0)), self._followed(array)
+        if source is None or source() is not array or not _same_values(self.values[slot], values):
+            slot = self._append(None, (), {}, snapshot(values))
+            self.constants[slot], self._snapshots[id(array)] = self.values[slot], (weakref.ref(array), slot)
         return slot
 
     def _followed(self, array: Array) -> Array:

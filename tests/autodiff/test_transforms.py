@@ -269,3 +269,12 @@ class TestOwnPrimitives:
         ]:
             with pytest.raises(gnopt.DerivativeError, match=message):
                 autodiff.check_derivatives(function, [0.5, 1])
+
+
+def test_a_graph_does_not_depend_on_which_ids_are_reused():
+    def function(x):
+        for _ in range(20):
+            x = x + np.ones(2)
+        return x
+
+    assert len(trace(function, np.ones(2))[0].constants) == 20
