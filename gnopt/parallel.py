@@ -5,7 +5,6 @@ import importlib
 import pickle
 import socket
 import sys
-import time
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -23,8 +22,6 @@ Value = TypeVar("Value")
 
 MESSAGE_BYTES = 1 << 28
 """Arrays travel in pieces of this size, because common MPI builds fail on messages over 2 GiB."""
-
-_GRACE_SECONDS = 2
 
 
 class Communicator:
@@ -71,7 +68,7 @@ class Communicator:
 
     def sum(self, array: Array) -> Array:
         """The sum of the ranks' arrays."""
-        return self._in_pieces(array, lambda piece: self._comm.Allreduce(_mpi().IN_PLACE, piece))
+        return self._in_pieces(array, lambda piece: self._comm.Allreduce(mpi().IN_PLACE, piece))
 
     def broadcast(self, array: Array, root: int = 0) -> Array:
         """The root's array. The other ranks pass one of the same shape and dtype."""
@@ -123,10 +120,7 @@ class Communicator:
                 raise
             failure = error
         if (rank := self.size - self._largest(self.size - self.rank if failure else 0)) < self.size:
-            is_plain = isinstance(failure, GnoptError | OSError)
-            shared = self.decide(
-                failure if is_plain else ParallelError(f"{type(failure).__name__}: {failure}"), rank
-            )
+            shared = self.decide(_portable(failure), rank)
             if isinstance(shared, GnoptError):
                 shared.args = (f"on rank {rank}: {shared}",)
             raise shared from failure if failure is not shared else None
@@ -134,7 +128,7 @@ class Communicator:
     def _largest(self, number: int) -> int:
         """Unlike ``gather``, its cost hardly grows with the number of ranks."""
         if self.size > 1:
-            self._comm.Allreduce(_mpi().IN_PLACE, found := np.array([number], np.int64), _mpi().MAX)
+            self._comm.Allreduce(mpi().IN_PLACE, found := np.array([number], np.int64), mpi().MAX)
             return int(found[0])
         return number
 
@@ -151,6 +145,17 @@ class Communicator:
                 xp.cuda.get_current_stream().synchronize()
             in_place(flat[start : start + step])
         return xp.asarray(staged)
+
+
+def _portable(error: Exception | None) -> Exception:
+    """An exception that any rank can rebuild."""
+    if isinstance(error, GnoptError | OSError):
+        return error
+    return (
+        MemoryError(str(error))
+        if isinstance(error, MemoryError)
+        else ParallelError(f"{type(error).__name__}: {error}")
+    )
 
 
 def communicator(comm: Any) -> Communicator:
@@ -174,53 +179,6 @@ def communicator(comm: Any) -> Communicator:
     return wrapped
 
 
-class Job:
-    """All the ranks that a launcher started, or this process alone, without loading MPI."""
-
-    def __init__(self) -> None:
-        if (size := launcher.launched()[0]) > 1:
-            _start()
-        else:
-            limit_threads(launcher.allotted_threads(1, 1))
-        self.comm = communicator(_world() if size > 1 else None)
-        self._failures = _world().Dup() if self.comm.size > 1 else None
-
-    def fail(self, message: str) -> None:
-        """Print the message, once if all ranks fail together. Otherwise end them, or they would hang."""
-        alone = False
-        if self._failures is not None:
-            everyone, deadline = (
-                self._failures.Ibarrier(),
-                time.monotonic() + _GRACE_SECONDS + self.comm.rank / self.comm.size,
-            )
-            while (alone := not everyone.Test()) and time.monotonic() < deadline:
-                time.sleep(0.01)
-        if alone or self.comm.rank == 0:
-            print(message + (f" (on rank {self.comm.rank})" if alone else ""), file=sys.stderr, flush=True)
-        if alone:
-            time.sleep(0.2)  # The launcher drops output that it has not yet forwarded.
-            _world().Abort(1)
-        if self._failures is not None:
-            self._failures.Barrier()  # Under srun -K1, the first rank to leave ends the one that reports.
-
-
-def _start() -> None:
-    """Start MPI. Under the wrong launcher that aborts with no useful word, so the remedy goes out first."""
-    importlib.import_module("mpi4py").rc(initialize=False, finalize=True)
-    library = _mpi().Get_library_version()
-    if not _mpi().Is_initialized():
-        if not launcher.suits(library):
-            if launcher.launched()[1] == 0:
-                name = " ".join(library.split()[:3]).rstrip(",")
-                print(
-                    f"gnopt: this launcher seldom suits {name}; if MPI fails to start, {launcher.REMEDY}",
-                    file=sys.stderr,
-                    flush=True,
-                )
-            time.sleep(_GRACE_SECONDS)
-        _mpi().Init_thread(_mpi().THREAD_FUNNELED)
-
-
 @cache
 def _abort_on_uncaught_errors() -> None:
     """A rank that ends alone would otherwise leave the others waiting until the time limit."""
@@ -236,15 +194,12 @@ def _abort_on_uncaught_errors() -> None:
 @cache
 def _is_cuda_aware() -> bool:
     """Open MPI and MPICH both answer this query, unless they were built without CUDA."""
-    query = getattr(ctypes.CDLL(_mpi().__file__), "MPIX_Query_cuda_support", None)
+    query = getattr(ctypes.CDLL(mpi().__file__), "MPIX_Query_cuda_support", None)
     return query is not None and query() == 1
 
 
-def _world() -> Any:
-    return _mpi().COMM_WORLD
-
-
-def _mpi() -> Any:
+def mpi() -> Any:
+    """mpi4py's module, whose first import loads the MPI library."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -255,6 +210,6 @@ def _mpi() -> Any:
 
 
 def _require_one_world() -> None:
-    launched, found = launcher.launched()[0], _world().Get_size()
+    launched, found = launcher.launched()[0], mpi().COMM_WORLD.Get_size()
     if launched > 1 and launched != found:
         raise ParallelError(f"the launcher started {launched} ranks, but MPI sees {found}; {launcher.REMEDY}")

@@ -16,9 +16,10 @@ from gnopt.cli.dry_run import dry_run
 from gnopt.cli.experiment import Experiment, FactorizationExperiment, read_experiment
 from gnopt.cli.factorization import dry_factorization, factorize
 from gnopt.cli.interruption import INTERRUPTED, listening
+from gnopt.cli.job import Job
 from gnopt.cli.loading import load
 from gnopt.cli.report import Report
-from gnopt.parallel import Communicator, Job
+from gnopt.parallel import Communicator
 
 _COMMANDS = {
     command.__name__: command
