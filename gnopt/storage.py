@@ -26,6 +26,8 @@ def write_bytes(path: PathLike, content: bytes | Iterable[bytes | memoryview], r
             file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
+            if hasattr(os, "posix_fadvise"):  # The next block reuses these pages, so a store fills no memory.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         if not replace and path.exists() and not filecmp.cmp(temporary, path, shallow=False):
             raise InputError(f"{path} exists, and holds something else; remove it, or choose another name")
         temporary.replace(path)

@@ -36,7 +36,10 @@ def on_this_rank(job, folder, name, method=None):
     from mpi4py.MPI import COMM_WORLD as comm
 
     work = workload(name, 2000 if job == "store" else None)
-    X, b = work.X[comm.rank :: comm.size], np.random.default_rng(0).standard_normal(work.net.parameters.size)
+    X, b = (
+        np.array_split(work.X, comm.size)[comm.rank],
+        np.random.default_rng(0).standard_normal(work.net.parameters.size),
+    )
 
     def solve():
         solution = gnopt.solve(
@@ -59,14 +62,20 @@ def on_this_rank(job, folder, name, method=None):
         print(json.dumps(np.max(results, axis=0).tolist()))
 
 
-def disk_rate(folder, size):
-    """Bytes a second for plain sequential writes of random bytes and an fsync, by one writer or two."""
+def disk_rate(folder, size, pause):
+    """Bytes a second for plain sequential writes of random bytes and an fsync, by one writer or two.
+
+    A virtual machine can be far quicker just after a file was deleted, so the ``pause`` since then matters.
+    """
     piece, rates = os.urandom(1 << 24), []
 
     def write(writer):
-        write_bytes(Path(folder, str(writer)), [piece] * (int(size) // writers >> 24))
+        with open(Path(folder, str(writer)), "wb", buffering=0) as file:
+            file.writelines([piece] * (int(size) // writers >> 24))
+            os.fsync(file.fileno())
 
     for writers in (1, 2):
+        time.sleep(pause)
         with ThreadPoolExecutor(writers) as pool:
             start = time.perf_counter()
             list(pool.map(write, range(writers)))
@@ -98,12 +107,12 @@ def compare_stores(folder):
         for _ in range(ROUNDS):
             seconds, size, peak = on_ranks(count, "store", folder, "classifier")
             cleared(folder)
-            rounds.append((size / seconds, disk_rate(folder, size), peak))
-        own, disk, peak = np.median(rounds, axis=0)
+            rounds.append((size / seconds, disk_rate(folder, size, 3), disk_rate(folder, size, 0), peak))
+        own, rested, warm, peak = np.median(rounds, axis=0)
         print(
-            f"a store of {size / 1e9:.2f} GB on {count} ranks: {own / 1e6:.0f} MB/s, "
-            f"{own / disk:.0%} of the disk's "
-            f"{disk / 1e6:.0f}; written and queried in {peak:.0f} MB a rank",
+            f"a store of {size / 1e9:.2f} GB on {count} ranks: {own / 1e6:.0f} MB/s; the disk takes "
+            f"{rested / 1e6:.0f} after a pause like gnopt's start, and {warm / 1e6:.0f} after none; "
+            f"written and queried in {peak:.0f} MB a rank",
             flush=True,
         )
 

@@ -98,15 +98,19 @@ class Matrix(ABC):
         """All indices, as groups that belong together, with coupled groups adjacent; None if unknown."""
         return None
 
-    @limited_by("memory_budget")
     def __matmul__(self, V: Any) -> Array:
         """K·V for V of shape (p,) or (p, k), in float64 unless both are float32."""
         with self.comm.together():
             vectors = as_columns(V, self.shape[0], "V", self.xp)
         self.comm.require_same_arrays("vectors", vectors)
+        return self.times(vectors).reshape(np.shape(V))
+
+    @limited_by("memory_budget")
+    def times(self, vectors: Array) -> Array:
+        """K·V for float columns that need no checks, as a solver's own do not."""
         matrix = self.in_float64() if vectors.dtype == np.float64 else self
         vectors = vectors.astype(matrix.dtype, copy=False)
-        return _in_range(matrix._product(vectors) if vectors.size else vectors.copy()).reshape(np.shape(V))
+        return _in_range(matrix._product(vectors) if vectors.size else vectors.copy())
 
     def __rmatmul__(self, V: Any) -> Array:
         return (self @ namespace(V).asarray(V).T).T

@@ -38,7 +38,7 @@ def iterate(K: Matrix, P: Approximation, x: Array, residual: Array, targets: Arr
         z = P.precondition(r)
         energies = _dots(r, z)
         direction = comm.broadcast(z + direction * xp.asarray(energies / previous))
-        image = K @ direction + P.damping * direction
+        image = K.times(direction) + P.damping * direction
         pairs = (direction, image), (direction, direction), (image, image)
         energies, (curvatures, *squares) = comm.decide(
             (energies, to_host(xp.stack([dots(*pair, -2) for pair in pairs])))
