@@ -66,9 +66,9 @@ class Communicator:
         others = [self._comm.bcast(whole[start : start + MESSAGE_BYTES], root) for start in starts]
         return value if self.rank == root else pickle.loads(b"".join([first, *others]))
 
-    def sum(self, array: Array) -> Array:
-        """The sum of the ranks' arrays."""
-        return self._in_pieces(array, lambda piece: self._comm.Allreduce(mpi().IN_PLACE, piece))
+    def sum(self, array: Array, copy: bool = True) -> Array:
+        """The sum of the ranks' arrays. Unless ``copy``, it may take the place of this rank's."""
+        return self._in_pieces(array, lambda piece: self._comm.Allreduce(mpi().IN_PLACE, piece), copy)
 
     def broadcast(self, array: Array, root: int = 0) -> Array:
         """The root's array. The other ranks pass one of the same shape and dtype."""
@@ -81,7 +81,7 @@ class Communicator:
         ends = np.cumsum([0, *self.gather(len(rows))]).tolist()
         whole = namespace(rows).zeros((ends[-1], *rows.shape[1:]), rows.dtype)
         whole[ends[self.rank] : ends[self.rank + 1]] = rows
-        return self.sum(whole)
+        return self.sum(whole, copy=False)
 
     def map(self, function: Callable[[Any], Value], items: Sequence[Any], xp: Any = np) -> list[Value]:
         """``[function(item) for item in items]`` on every rank, with each item computed on only one."""
@@ -132,12 +132,14 @@ class Communicator:
             return int(found[0])
         return number
 
-    def _in_pieces(self, array: Array, in_place: Callable[[Array], None]) -> Array:
+    def _in_pieces(self, array: Array, in_place: Callable[[Array], None], copy: bool = True) -> Array:
         if self.size == 1:
             return array
         xp = namespace(array)
         is_direct = xp is not np and _is_cuda_aware()
-        staged = array.copy(order="C") if is_direct else np.array(to_host(array), order="C")
+        staged = (
+            array.copy(order="C") if is_direct else np.array(to_host(array), order="C", copy=copy or None)
+        )
         self.array_bytes += staged.nbytes
         flat, step = staged.reshape(-1), max(1, MESSAGE_BYTES // staged.itemsize)
         for start in range(0, flat.size, step):

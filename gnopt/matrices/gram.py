@@ -72,4 +72,4 @@ class GramMatrix(Matrix):
     def _sum(self, local: Callable[[], Array]) -> Array:
         with self.comm.together():
             term = local()
-        return self.comm.sum(term)
+        return self.comm.sum(term, copy=False)

@@ -38,7 +38,7 @@ def unit_blocks(K: Matrix, damping: float, settings: Settings) -> "Kronecker":
     """Each rank keeps the bases of its share of each layer's units."""
     grids, layers, diagonals = _grids(K, "units"), [], []
     for grid, terms in zip(grids, _checked_jacobian(K, settings, "units").unit_blocks(), strict=True):
-        blocks = K.comm.sum(terms)[share := K.comm.share(len(grid))]
+        blocks = K.comm.sum(terms, copy=False)[share := K.comm.share(len(grid))]
         parts = batches(len(blocks), 1 + len(blocks) // 16 if K.xp is np else len(blocks)) or [slice(0)]
         pieces = threaded_map(eigh, [blocks[part] for part in parts], K.xp)
         values, vectors = (K.xp.concatenate(side) for side in zip(*pieces, strict=True))
