@@ -93,8 +93,12 @@ class Table:
         return found
 
     def others(self, taken: Sequence[int]) -> list[int]:
-        """The remaining columns. A first one without a name is a row index, as pandas and R write."""
-        return [k for k in range(_filled_width(self.names)) if k not in taken and (k or self.names[0])]
+        """The remaining columns. One without a name is left out if it is empty, or first: a row index."""
+
+        def counts(k: int) -> bool:
+            return bool(self.names[k] or (k and any(cells[k] for _, cells in self.rows())))
+
+        return [k for k in range(_filled_width(self.names)) if k not in taken and counts(k)]
 
     def number(self, row: Row, column: int) -> float:
         text, mark = row[1][column], self._settings.decimal

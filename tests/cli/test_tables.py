@@ -58,6 +58,7 @@ SAVED = {
     "a padded title": ["Trees;;;\n" + text(separator=";")],
     "trailing separators": [text().replace("\n", ",\n")],
     "an index": [text([[str(k - 1) if k else "", *row] for k, row in enumerate(ROWS)])],
+    "a column left blank": [text([[row[0], "", *row[1:]] for row in ROWS])],
     "gzip": [gzip.compress(text().encode())],
     "decimal commas": [text(separator=";").replace(".", ","), "data.decimal=,"],
     "utf-16": [text(separator="\t").encode("utf-16"), "data.encoding=utf-16"],

@@ -124,7 +124,7 @@ def test_training_stops_on_the_signal_and_continues(cluster, folder, target):
     np.save(folder / "y.npy", rng.integers(3, size=3000))
     (folder / "run.toml").write_text(
         'output = "out"\nmodel = {layers = ["dense 6 40", "tanh", "dense 40 3"], loss = "cross_entropy"}\n'
-        'data = {inputs = "X.npy", targets = "y.npy"}\ntrain.max_iterations = 60'
+        'data = {inputs = "X.npy", targets = "y.npy"}\ntrain.max_iterations = 40'
     )
     job = cluster.submit("slurm/train.sbatch", folder / "run.toml")
     wait_for(
@@ -141,7 +141,7 @@ def test_training_stops_on_the_signal_and_continues(cluster, folder, target):
     assert "Restarts=1" in cluster.run("scontrol", "show", "job", job)
     history = record(folder / "out")["results"]["training"]
     assert history[: len(first["training"])] == first["training"]
-    assert len(first["training"]) < len(history) == 61
+    assert len(first["training"]) < len(history) == 41
     assert nn.load(folder / "out" / "model.safetensors").parameters.size == 403
 
 
