@@ -113,7 +113,13 @@ def remembered_data(experiment: Experiment) -> Data:
     if experiment.model.weights is not None:
         with suppress(FormatError):  # Plain weights remember nothing.
             record = read_network(experiment.model.weights)[1]
-    return _like(record if record and _TABLE.items() <= record.items() else None, experiment.data, "data")
+    if not record or record.get("format") != _TABLE["format"]:
+        return experiment.data
+    if record.get("version") != _TABLE["version"]:
+        raise FormatError(
+            f"{experiment.model.weights} has unknown gnopt-table version {record.get('version')!r}"
+        )
+    return _like(record, experiment.data, "data")
 
 
 def _like(record: dict[str, Any] | None, data: Data, section: str) -> Data:
