@@ -105,6 +105,10 @@ class Communicator:
             hosts = (np.ascontiguousarray(to_host(array)) for array in arrays)
             self.require_same(**{name: [(host.shape, host.dtype, zlib.crc32(host.data)) for host in hosts]})
 
+    def offset(self, count: int) -> int:
+        """How many items the ranks before this one have, if this one has ``count``."""
+        return sum(self.gather(count)[: self.rank])
+
     def share(self, count: int) -> slice:
         """This rank's contiguous share of ``range(count)``."""
         return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)

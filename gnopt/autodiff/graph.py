@@ -54,6 +54,14 @@ class Graph:
                 live.update(self.operations[slot].operands)
         return live
 
+    def dependents(self, sources: Sequence[int]) -> set[int]:
+        """The sources and every slot that depends on them."""
+        found = set(sources)
+        for slot, operation in enumerate(self.operations):
+            if not found.isdisjoint(operation.operands):
+                found.add(slot)
+        return found
+
     def simplified(self) -> tuple["Graph", list[int]]:
         """The same function without dead or repeated operations, and the old slot of each new one."""
         live = self.live_slots([*self.inputs, *self.outputs, *self.guards])

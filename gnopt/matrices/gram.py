@@ -48,7 +48,7 @@ class GramMatrix(Matrix):
     def panels_in_order(self, keys: Array) -> dict[int, Callable[[], Jacobian]]:
         """What makes each of this rank's panels of a store, by number, for some order of ``sample_keys``."""
         panels = self.jacobian.panels
-        first = sum(self.comm.gather(len(panels))[: self.comm.rank])
+        first = self.comm.offset(len(panels))
         return {first + k: partial(panels.__getitem__, k) for k in range(len(panels))}
 
     def _product(self, vectors: Array) -> Array:

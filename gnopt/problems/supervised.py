@@ -149,7 +149,7 @@ class NetworkModel(LocalModel):
 
     def _batch(self, K: GaussNewton, iteration: int) -> Array:
         """This rank's part of a draw from all ranks' samples, so that the number of ranks does not matter."""
-        counts = K.comm.gather(len(self._problem.y))
+        count = len(self._problem.y)
         rng = np.random.default_rng([self._problem.settings.seed, iteration])
-        drawn = np.sort(rng.permutation(K.samples)[: self._problem.batch_size]) - sum(counts[: K.comm.rank])
-        return drawn[(drawn >= 0) & (drawn < counts[K.comm.rank])]
+        drawn = np.sort(rng.permutation(K.samples)[: self._problem.batch_size]) - K.comm.offset(count)
+        return drawn[(drawn >= 0) & (drawn < count)]

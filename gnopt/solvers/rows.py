@@ -125,7 +125,7 @@ def _floor(gram: Array, bands: Bands, chances: Array, damping: float, rng: np.ra
 def _dealt(K: Matrix, indices: Indices, weights: Array) -> Factor:
     """These rows, numbered over all ranks, times their weights. Each is made where its sample is."""
     jacobian, comm, bands = _jacobian(K), K.comm, Bands(len(indices), K.comm)
-    local = indices - sum(comm.gather(jacobian.shape[0])[: comm.rank])
+    local = indices - comm.offset(jacobian.shape[0])
     here = np.flatnonzero((local >= 0) & (local < jacobian.shape[0]))
     with comm.together():
         shares = (here[bands.owners(here) == rank] for rank in range(comm.size))

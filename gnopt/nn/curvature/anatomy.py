@@ -119,11 +119,9 @@ class Anatomy:
         except (TypeError, ValueError):  # They cannot be traced, so their results must speak for them.
             graph, values = trace_network(network, X)
             return "".join(array_digest(values[slot]) for slot in graph.constants)
-        varying, steps = set(graph.inputs[1:]), []
+        varying, steps = graph.dependents(graph.inputs[1:]), []
         for slot, operation in enumerate(graph.operations):
-            if not varying.isdisjoint(operation.operands):
-                varying.add(slot)
-            elif operation.primitive:
+            if operation.primitive and slot not in varying:
                 steps.append(
                     (operation, [array_digest(values[k]) for k in operation.operands if k in graph.constants])
                 )
@@ -185,10 +183,7 @@ class Anatomy:
 
     def _find_head(self) -> int | None:
         """The plain layer that only elementwise operations follow, if structure would pay."""
-        operations, varying = self.graph.operations, set(self.graph.inputs)
-        for slot in self._live:
-            if not varying.isdisjoint(operations[slot].operands):
-                varying.add(slot)
+        operations, varying = self.graph.operations, self.graph.dependents(self.graph.inputs)
         frontier = set(self.graph.outputs)
         for slot in reversed(self._live):
             primitive = operations[slot].primitive

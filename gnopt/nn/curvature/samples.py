@@ -93,7 +93,7 @@ def dealt_to_panels(
     undone is divided evenly again.
     """
     size = panel_samples(len(places), model.anatomy.outputs)
-    first = sum(comm.gather(sum(map(len, samples)))[: comm.rank])
+    first = comm.offset(sum(map(len, samples)))
     parcels: list[list[tuple[Array, Array]]] = [[] for _ in range(comm.size)]
     for chunk in map(Samples.rows, samples):
         own, first = places[first : first + len(chunk)], first + len(chunk)
