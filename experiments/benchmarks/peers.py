@@ -33,6 +33,19 @@ def torch_module(net):
     return module
 
 
+def trained_by_adam(net, X, labels, epochs=3, batch_size=256):
+    """The weights of a classifier, by name, after some epochs in float32."""
+    module = torch_module(net).float()
+    optimizer = torch.optim.Adam(module.parameters())
+    inputs = torch.tensor(X).split(batch_size)
+    targets = torch.tensor(labels).split(batch_size)
+    for batch, batch_targets in epochs * list(zip(inputs, targets, strict=True)):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(module(batch), batch_targets).backward()
+        optimizer.step()
+    return {name: weight.numpy() for name, weight in module.state_dict().items()}
+
+
 class Curvlinops:
     """K is ``scale`` times curvlinops' matrix, in the batch size at which its product is fastest."""
 

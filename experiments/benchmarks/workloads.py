@@ -1,6 +1,7 @@
-"""The three networks that the benchmarks share, on Fashion-MNIST, and how they are timed.
+"""The networks that the benchmarks share, on Fashion-MNIST, and how they are timed.
 
 The images come from Debian's package dataset-fashion-mnist, or from the folder in FASHION_MNIST.
+Networks whose weights are not in experiments/models are trained on first use, and kept in the user's cache.
 """
 
 import os
@@ -19,6 +20,7 @@ from gnopt.threads import thread_count
 
 FASHION_MNIST = Path(os.environ.get("FASHION_MNIST", "/usr/share/datasets/fashion-mnist"))
 MODELS = Path(__file__).parents[1] / "models"
+CACHE = Path.home() / ".cache" / "gnopt-benchmarks"
 
 CONVOLUTIONS = [(256, 1, 28, 16, 5), (256, 16, 14, 32, 3), (64, 64, 28, 64, 3)]
 """Each has the images, their channels and side, the filters, and the filters' side."""
@@ -52,6 +54,22 @@ SETTINGS = {
         samples=5_000,
         dtype="float64",
     ),
+    "million": Setting(
+        layers=[nn.Dense(784, 1024), nn.ReLU(), nn.Dense(1024, 256), nn.ReLU(), nn.Dense(256, 10)],
+        loss="cross_entropy",
+        samples=60_000,
+        dtype="float32",
+    ),
+    "LeNet": Setting(
+        layers=[
+            *[nn.Conv2d(1, 6, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)],
+            *[nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()],
+            *[nn.Dense(400, 120), nn.ReLU(), nn.Dense(120, 84), nn.ReLU(), nn.Dense(84, 10)],
+        ],
+        loss="cross_entropy",
+        samples=10_000,
+        dtype="float32",
+    ),
 }
 
 
@@ -69,23 +87,40 @@ def network(name, dtype=None):
     """The workload's network, with its trained weights."""
     setting = SETTINGS[name]
     dtype = dtype or setting.dtype
-    stored = read_arrays(MODELS / f"{name}.safetensors")
-    weights = {key: value.astype(dtype) for key, value in stored.items()}
+    weights = {key: value.astype(dtype) for key, value in trained_weights(name).items()}
     return nn.Sequential(*setting.layers).with_parameters(weights)
 
 
-def workload(name, samples=None, dtype=None, part="train"):
-    """The network with the first images of a part of Fashion-MNIST, "train" or "t10k"."""
-    setting = SETTINGS[name]
-    if samples is None:
-        samples = setting.samples
-    net = network(name, dtype)
+def trained_weights(name):
+    shipped = MODELS / f"{name}.safetensors"
+    if shipped.exists():
+        return read_arrays(shipped)
+    cached = CACHE / f"{name}.npz"
+    if not cached.exists():
+        from peers import trained_by_adam
+
+        net = nn.Sequential(*SETTINGS[name].layers)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        np.savez(cached, **trained_by_adam(net, *fashion_mnist(name, 60_000, np.float32)))
+    return read_arrays(cached)
+
+
+def fashion_mnist(name, samples, dtype, part="train"):
+    """The first images of a part, "train" or "t10k", shaped for the named network, and their labels."""
     images = read_array(FASHION_MNIST / f"{part}-images-idx3-ubyte.gz", None, "")[:samples]
-    X = np.divide(images.reshape(len(images), -1), 255, dtype=net.dtype)
+    labels = read_array(FASHION_MNIST / f"{part}-labels-idx1-ubyte.gz", None, "")[:samples]
+    sample_shape = (1, 28, 28) if name == "LeNet" else (784,)
+    return np.divide(images.reshape(-1, *sample_shape), 255, dtype=dtype), labels.astype(np.int64)
+
+
+def workload(name, samples=None, dtype=None, part="train"):
+    """The trained network with its data."""
+    setting = SETTINGS[name]
+    net = network(name, dtype)
+    X, labels = fashion_mnist(name, samples or setting.samples, net.dtype, part)
     if name == "autoencoder":
         return Workload(net, X, X, setting.loss)
-    labels = read_array(FASHION_MNIST / f"{part}-labels-idx1-ubyte.gz", None, "")[:samples]
-    return Workload(net, X, labels.astype(np.int64), setting.loss)
+    return Workload(net, X, labels, setting.loss)
 
 
 def random_queries(K):
