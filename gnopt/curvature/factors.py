@@ -28,7 +28,7 @@ from gnopt.curvature.selection import Selection
 from gnopt.curvature.shared_weights import summed_over_uses
 from gnopt.kernels.cuda import gram as cuda
 from gnopt.kernels.gram import Columns, add_inner_products
-from gnopt.kernels.thin import product
+from gnopt.kernels.products import product
 from gnopt.matrices.jacobian import KroneckerFactors
 
 

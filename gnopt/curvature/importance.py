@@ -18,7 +18,7 @@ from gnopt.curvature.model import LinearizedBatch
 from gnopt.curvature.objective import Objective
 from gnopt.curvature.snapshot import snapshot
 from gnopt.curvature.structure import Structure
-from gnopt.kernels.thin import product
+from gnopt.kernels.products import product
 from gnopt.matrices.base import without_overflow
 from gnopt.threads import threaded_accumulate
 

@@ -71,8 +71,17 @@ _FAST_MATH = ["contract", "reassoc"]
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
     """Return zeros that start on a cache line, with room for a vector to overrun their end."""
+    return _aligned(np.zeros, shape, dtype)
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Return the same without setting its entries."""
+    return _aligned(np.empty, shape, dtype)
+
+
+def _aligned(allocate: Callable[..., Array], shape: tuple[int, ...], dtype: Any) -> Array:
     size = math.prod(shape)
-    memory = np.zeros(size + _SPARE_ENTRIES, dtype)
+    memory = allocate(size + _SPARE_ENTRIES, dtype)
     bytes_to_next_line = -memory.ctypes.data % _CACHE_LINE_BYTES
     start = bytes_to_next_line // memory.itemsize
     return memory[start : start + size].reshape(shape)
@@ -81,6 +90,16 @@ def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
 def tile_side(length: int) -> TileSide:
     """Return the argument that makes Numba compile a kernel for tiles with a side of this length."""
     return (0,) * length
+
+
+@intrinsic
+def lanes_of(_: Any, array: Any) -> Any:
+    """Return how many of the array's entries fill a vector. Unlike ``itemsize``, this is a constant."""
+
+    def generate(context: Any, *_: Any) -> Any:
+        return context.get_constant(types.intp, _Vector(array.dtype).lanes)
+
+    return types.intp(array), generate
 
 
 # Offsets. A ``count`` is a constant or a ``TileSide``.
@@ -108,6 +127,17 @@ def row_offsets(_: Any, count: Any, first: Any, stop: Any, row_length: Any) -> A
         return [builder.mul(_minimum(builder, row, last), row_length) for row in rows]
 
     return _definition(types.intp, length, (count, types.intp, types.intp, types.intp), emit)
+
+
+@intrinsic
+def square_offsets(_: Any, array: Any, row_length: Any) -> Any:
+    """Return (0, row_length, 2·row_length, …), with as many as a vector of the array's dtype has lanes."""
+    length = _Vector(array.dtype).lanes
+
+    def emit(builder: Any, integer: Any, _: Any, row_length: Any) -> list[Any]:
+        return [builder.mul(row_length, integer(k)) for k in range(length)]
+
+    return _definition(types.intp, length, (array, types.intp), emit)
 
 
 @intrinsic
@@ -203,6 +233,55 @@ def last_lanes(_: Any, tile: Any, count: Any) -> Any:
         return [builder.select(is_counted, vector(None), values) for values in tile]
 
     return _definition(tile.dtype, len(tile), (tile, types.intp), emit)
+
+
+@intrinsic
+def transposed(_: Any, tile: Any) -> Any:
+    """Return the transpose of a square tile, which has as many vectors as a vector has lanes."""
+
+    def emit(builder: Any, vector: Any, tile: Any) -> list[Any]:
+        lanes = vector.count
+        lane_numbers = ir.VectorType(cgutils.int32_t, lanes)
+        rows = list(tile)
+        # Exchange the two off-diagonal quarters of the tile, then those of each quarter, and so on.
+        half = lanes // 2
+        while half:
+            left_halves = lane_numbers([lanes + k - half if k & half else k for k in range(lanes)])
+            right_halves = lane_numbers([lanes + k if k & half else k + half for k in range(lanes)])
+            for i in range(lanes):
+                if not i & half:
+                    pair = (rows[i], rows[i + half])
+                    rows[i] = builder.shuffle_vector(*pair, left_halves)
+                    rows[i + half] = builder.shuffle_vector(*pair, right_halves)
+            half //= 2
+        return rows
+
+    return _definition(tile.dtype, len(tile), (tile,), emit)
+
+
+@intrinsic(prefer_literal=True)
+def nonzero_bits(_: Any, array: Any, start: Any, count: Any) -> Any:
+    """Return an integer whose bit k is set unless entry start + k is zero, for a constant count up to 64."""
+    length = _length(count)
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        data = context.make_array(array)(context, builder, values[0]).data
+        run = ir.VectorType(context.get_value_type(array.dtype), length)
+        entries = builder.load(_address(builder, data, values[1], run), align=1)
+        is_nonzero = builder.fcmp_unordered("!=", entries, run(None))
+        return builder.zext(builder.bitcast(is_nonzero, ir.IntType(length)), ir.IntType(64))
+
+    return types.int64(array, types.intp, count), generate
+
+
+@intrinsic
+def lowest_bit(_: Any, bits: Any) -> Any:
+    """Return the position of the lowest bit that is set. There must be one."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        return builder.cttz(values[0], cgutils.true_bit)
+
+    return types.int64(types.int64), generate
 
 
 # Writing to memory

@@ -20,6 +20,7 @@ from gnopt.kernels.simd import (
     broadcast,
     clipped,
     grid,
+    lanes_of,
     last_lanes,
     load,
     multiples,
@@ -28,13 +29,9 @@ from gnopt.kernels.simd import (
     store,
     zeros,
 )
-from gnopt.threads import on_one_thread
 
 _SHORT_SIDE = 128 if VECTOR_BYTES == 64 else 24
 """With every side longer, packing pays for itself. Wider vectors shorten the product, but not the packing."""
-
-_FEWEST_MULTIPLY_ADDS = 1 << 20
-"""A smaller product has too little to gain for a kernel to be loaded or compiled."""
 
 _FEWEST_VECTORS = 4
 """The axis that lies along the lanes must fill the widest tile."""
@@ -47,11 +44,11 @@ _TERMS_AT_ONCE = 2048
 
 
 def product(a: Array, b: Array) -> Array:
-    """Return ``a @ b`` for two matrices, by a kernel of this module where that is faster than BLAS."""
-    if not _is_thin_product(a, b):
-        return a @ b
+    """Return ``a @ b`` for NumPy matrices of one float dtype, by a kernel where that beats BLAS on a core."""
     height, depth = a.shape
     width = b.shape[1]
+    if min(height, depth, width) > _SHORT_SIDE:
+        return a @ b
     shortest_axis = _FEWEST_VECTORS * VECTOR_BYTES // b.itemsize
     if b.flags.c_contiguous and width >= shortest_axis and min(height, depth) <= _SHORT_SIDE:
         return _combine_rows(np.ascontiguousarray(a), b, np.empty((height, width), b.dtype))
@@ -63,26 +60,12 @@ def product(a: Array, b: Array) -> Array:
     return a @ b
 
 
-def _is_thin_product(a: Array, b: Array) -> bool:
-    if type(a) is not np.ndarray or type(b) is not np.ndarray:
-        return False
-    if a.dtype != b.dtype or a.dtype.char not in "fd":
-        return False
-    # Outside gnopt's own threads, BLAS does better by using every core.
-    if not on_one_thread():
-        return False
-    height, depth = a.shape
-    width = b.shape[1]
-    is_large = height * depth * width >= _FEWEST_MULTIPLY_ADDS
-    return depth == len(b) and is_large and min(height, depth, width) <= _SHORT_SIDE
-
-
 @kernel()
 def _combine_rows(a: Array, b: Array, out: Array) -> Array:
     """Set out = a·b, and return it. A tile holds a few vectors of a few rows of out."""
     height, depth = a.shape
     width = b.shape[1]
-    lanes = VECTOR_BYTES // b.itemsize
+    lanes = lanes_of(b)
     vectors = -(-width // lanes)
     # A row's last vector may overlap the one before it. They must share a tile, or the overlap would be added
     # to twice. So the tiles are lined up with the row's end, and it is the first one that sticks out.
@@ -107,7 +90,7 @@ def _dot_rows(a: Array, b: Array, out: Array) -> Array:
     """Add a·bᵀ to out, and return it. A tile holds the partial sums of a few rows of a with a few of b."""
     height, depth = a.shape
     width = len(b)
-    lanes = VECTOR_BYTES // b.itemsize
+    lanes = lanes_of(b)
     leftover = depth % lanes
     whole_depth = depth - leftover
     for start in range(0, whole_depth, _TERMS_AT_ONCE):

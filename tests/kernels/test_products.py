@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gnopt.kernels import gram, thin
+from gnopt.kernels import gram, skipping, thin
+from gnopt.kernels.products import product
 from gnopt.threads import serial_blas
 from tests.oracles import assert_close
 
@@ -27,7 +28,7 @@ def test_thin_products(shape, order, dtype):
         np.asarray(rng.standard_normal(shape[1:], dtype), order=order),
     )
     with serial_blas():
-        assert_close(thin.product(a, b), a @ b, 1000 * np.finfo(dtype).eps)
+        assert_close(product(a, b), a @ b, 1000 * np.finfo(dtype).eps)
     direct = (
         thin._combine_rows(a, b, np.full(shape[::2], np.nan, dtype))
         if order == "C" and shape[2] >= 64
@@ -47,8 +48,47 @@ def test_an_infinity_stays_infinite_in_a_thin_product(operand, dtype):
     b = np.ones((60, 1001), dtype)
     np.fill_diagonal((a, b)[operand][:18, -18:], np.inf)
     with serial_blas():
-        found = thin.product(a, b.T)
+        found = product(a, b.T)
     np.testing.assert_array_equal(found, np.einsum("ik,jk->ij", a, b))
+
+
+def half_zeros(rng, shape, dtype, order):
+    return np.asarray(np.maximum(rng.standard_normal(shape, dtype), 0), order=order)
+
+
+@settings(max_examples=100)
+@given(
+    shape=st.permutations([(1, 20), (1, 140), (1, 2200)]).flatmap(
+        lambda r: st.tuples(*(st.integers(*x) for x in r))
+    ),
+    orders=st.text("CF", min_size=3, max_size=3),
+    dtype=DTYPES,
+)
+def test_a_product_that_skips_zeros(shape, orders, dtype):
+    rng = np.random.default_rng(0)
+    S = half_zeros(rng, shape[:2], dtype, orders[0])
+    D = np.asarray(rng.standard_normal(shape[1:], dtype), order=orders[1])
+    out = np.full(shape[::2], np.nan, dtype, order=orders[2])
+    assert skipping.write_product(out, S, D)
+    np.testing.assert_allclose(out, S.astype(float) @ D, atol=10 * shape[1] * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("value", [1.5, np.inf, np.nan])
+@pytest.mark.parametrize("operand", [0, 1])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_skipping_zeros_changes_no_infinity_or_nan(value, operand, is_transposed, monkeypatch):
+    rng = np.random.default_rng(0)
+    a = half_zeros(rng, (300, 300), np.float32, "C") * (rng.random((300, 300)) < 0.2)
+    b = rng.standard_normal((300, 256), np.float32)
+    (a, b)[operand][-1, -1] = value
+    if is_transposed:
+        a, b = b.T, a.T
+    calls = []
+    write_product = skipping.write_product
+    monkeypatch.setattr(skipping, "write_product", lambda *x: calls.append(x) or write_product(*x))
+    with serial_blas(), np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(product(a, b), np.einsum("ik,kj->ij", a, b), atol=1e-4)
+    assert len(calls) == 1
 
 
 GRAM_METHODS = [

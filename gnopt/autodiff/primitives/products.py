@@ -10,7 +10,7 @@ from gnopt.autodiff.primitives.elementwise import add, multiply
 from gnopt.autodiff.primitives.structure import reshape, stretch, stretch_stack, swap
 from gnopt.autodiff.tracer import Primitive, Tangents
 from gnopt.backend import Array, namespace
-from gnopt.kernels.thin import product
+from gnopt.kernels.products import product
 
 
 def _matmul(a: Array, b: Array) -> Array:
