@@ -27,7 +27,7 @@ from gnopt.curvature.model import LinearizedBatch
 from gnopt.curvature.selection import Selection
 from gnopt.curvature.shared_weights import summed_over_uses
 from gnopt.kernels.cuda import gram as cuda
-from gnopt.kernels.gram import Columns, add_inner_products
+from gnopt.kernels.gram import Columns, add_block
 from gnopt.kernels.products import product
 from gnopt.matrices.jacobian import KroneckerFactors
 
@@ -79,9 +79,7 @@ class Factors:
         """Add these samples' term of a block of K. If ``rows is cols``, only the upper triangle is added."""
         left = [self.columns(selection) for selection in rows]
         right = left if rows is cols else [self.columns(selection) for selection in cols]
-        for i, j in pairs_of_groups(rows, cols):
-            part = out[rows[i].span, cols[j].span]
-            add_inner_products(part, left[i], right[j], upper_only=rows[i] is cols[j])
+        add_block(out, left, right)
 
     def entries_on_device(self, places: Indices, shapes: Indices, is_symmetric: Array) -> Array:
         """Return these samples' terms of many blocks, from one launch on a GPU.

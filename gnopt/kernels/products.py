@@ -12,9 +12,6 @@ _FEWEST_MULTIPLY_ADDS = 1 << 20
 _WORTH_SKIPPING = 0.9
 """Zeros are skipped if that should take at most this share of the time, since the estimate is rough."""
 
-_FEWEST_NONZEROS = 0.3
-"""Few operands are sparser. Where even this share would not pay, no time goes into counting them."""
-
 
 def product(a: Array, b: Array) -> Array:
     """Return ``a @ b`` for two matrices."""
@@ -52,6 +49,6 @@ def _without_zeros(a: Array, b: Array) -> Array | None:
 
 def _cost_of_skipping(S: Array, width: int) -> float:
     """Return the time to multiply S by a matrix of this width without its zeros, over BLAS's time."""
-    if skipping.relative_cost(*S.shape, width, S.itemsize, _FEWEST_NONZEROS) > _WORTH_SKIPPING:
+    if not skipping.could_pay(*S.shape, width, S.itemsize):
         return np.inf
     return skipping.relative_cost(*S.shape, width, S.itemsize, skipping.density_of(S))

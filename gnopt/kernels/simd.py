@@ -152,6 +152,16 @@ def clipped(_: Any, offsets: Any, shift: Any, highest: Any) -> Any:
 
 
 @intrinsic
+def looked_up(_: Any, table: Any, positions: Any, step: Any) -> Any:
+    """Return ``table[position] * step`` for each position, from a table of indices."""
+
+    def emit(builder: Any, _: Any, table: Any, positions: Any, step: Any) -> list[Any]:
+        return [builder.mul(builder.load(builder.gep(table, [position])), step) for position in positions]
+
+    return _definition(types.intp, len(positions), (table, positions, types.intp), emit)
+
+
+@intrinsic
 def grid(_: Any, rows: Any, cols: Any) -> Any:
     """Return each row's offset plus each column's, in the order of ``outer``."""
 
@@ -207,6 +217,16 @@ def outer(_: Any, left: Any, right: Any) -> Any:
         return [builder.fmul(a, b, flags=_FAST_MATH) for a, b in itertools.product(left, right)]
 
     return _definition(left.dtype, len(left) * len(right), (left, right), emit)
+
+
+@intrinsic
+def multiply(_: Any, tile: Any, other: Any) -> Any:
+    """Return the lane-by-lane product of each vector with its counterpart in the other tile."""
+
+    def emit(builder: Any, _: Any, tile: Any, other: Any) -> list[Any]:
+        return [builder.fmul(a, b, flags=_FAST_MATH) for a, b in zip(tile, other, strict=True)]
+
+    return _definition(tile.dtype, len(tile), (tile, other), emit)
 
 
 @intrinsic

@@ -54,6 +54,9 @@ _NONZERO_COST = 1.17  # For a nonzero of S and a column of D.
 _ANY_ENTRY_COST = 0.1  # The same for any entry of S: the sums are loaded and stored for each run.
 _COPY_COST = 1.5  # For each lane, to copy an entry of S, D or the result.
 
+_LOW_DENSITY = 0.25
+"""Few operands have a lower share of nonzeros. Where even this would not pay, none are counted."""
+
 _SAMPLED_ENTRIES = 256
 """They give the share of nonzeros to within about 0.03, in a few microseconds."""
 
@@ -65,6 +68,11 @@ def relative_cost(height: int, depth: int, width: int, itemsize: int, density: f
     padding = math.ceil(width / panel_width) * panel_width / width
     copies = _COPY_COST * lanes * (1 / height + 1 / depth + 1 / width)
     return padding * (_ANY_ENTRY_COST + _NONZERO_COST * density) + copies
+
+
+def could_pay(height: int, depth: int, width: int, itemsize: int) -> bool:
+    """Return whether a product of this shape is worth looking for zeros in S."""
+    return relative_cost(height, depth, width, itemsize, _LOW_DENSITY) < 1
 
 
 def density_of(array: Array) -> float:

@@ -1,5 +1,7 @@
 """The compiled kernels check no bounds, so every edge of their tiles is tried."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -120,7 +122,7 @@ GROUPS = st.lists(st.integers(1, 6), min_size=1, max_size=21)
     left=GROUPS,
     right=st.none() | GROUPS,
     depth=st.integers(1, 5),
-    samples=st.integers(16, 50) | st.integers(500, 540),
+    samples=st.integers(1, 50) | st.integers(500, 540),
     dtype=DTYPES,
 )
 def test_every_way_to_multiply_factored_columns(left, right, depth, samples, dtype):
@@ -142,3 +144,29 @@ def test_every_way_to_multiply_factored_columns(left, right, depth, samples, dty
         np.testing.assert_allclose(
             reliable(found), reliable(expected), atol=20 * samples * np.finfo(dtype).eps
         )
+
+
+@settings(max_examples=40)
+@given(
+    left=st.lists(GROUPS, min_size=1, max_size=3),
+    right=st.none() | st.lists(GROUPS, min_size=1, max_size=3),
+    fused_cost=st.sampled_from([-1, np.inf]),
+)
+def test_a_block_of_several_groups_with_dead_units(left, right, fused_cost):
+    rng = np.random.default_rng(0)
+
+    def side(groups):
+        found = []
+        for sizes in groups:
+            is_live = rng.random((len(sizes), 1, 1)) < 0.6
+            G = half_zeros(rng, (len(sizes), 2, 140), np.float64, "C") * is_live
+            found.append(gram.Columns(G, rng.standard_normal((sum(sizes), 140)), np.cumsum([0, *sizes])))
+        return found, np.concatenate([group.explicit() for group in found])
+
+    down, A = side(left)
+    across, B = side(right) if right else (down, A)
+    found = np.ones((len(A), len(B)))
+    with mock.patch.object(gram, "_fused_cost", return_value=fused_cost):
+        gram.add_block(found, down, across)
+    reliable = np.asarray if right else np.triu
+    np.testing.assert_allclose(reliable(found), reliable(1 + np.einsum("pcn,qcn->pq", A, B)), atol=1e-11)
