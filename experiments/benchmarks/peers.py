@@ -49,7 +49,7 @@ def trained_by_adam(net, X, labels, epochs=3, batch_size=256):
 class Curvlinops:
     """K is ``scale`` times curvlinops' matrix, in the batch size at which its product is fastest."""
 
-    def __init__(self, work):
+    def __init__(self, work, batch_sizes=None):
         self.module = torch_module(work.net)
         if work.loss == "squared":
             # PyTorch takes the mean over the outputs too, where gnopt takes half their sum.
@@ -65,12 +65,14 @@ class Curvlinops:
         batches = {}
         matrices = {}
         products = {}
-        for size in (500, 2500, len(X)):
+        for size in batch_sizes or (500, 2500, len(X)):
             batches[size] = list(zip(X.split(size), y.split(size), strict=True))
             matrices[size] = self._operator(GGNLinearOperator, batches[size])
             products[size] = partial(operator.matmul, matrices[size], v)
-        times = median_times(products, rounds=2)
-        self.batch_size = min(times, key=times.get)
+        self.batch_size = size
+        if len(products) > 1:
+            times = median_times(products, rounds=2)
+            self.batch_size = min(times, key=times.get)
         self.data = batches[self.batch_size]
         self.matrix = matrices[self.batch_size]
 

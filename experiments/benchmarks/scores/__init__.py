@@ -1,0 +1,1 @@
+"""The parts of scoreboard.py. To add a row, see ``rows.row``."""

@@ -1,0 +1,1 @@
+"""The scoreboard's rows, one area a file. Every file here is found by itself."""

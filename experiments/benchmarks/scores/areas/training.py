@@ -1,0 +1,42 @@
+"""The time to the training loss that Adam has after a fixed number of steps, from the same start."""
+
+import copy
+import itertools
+
+import torch
+from torch.nn import functional
+
+import gnopt
+from scores.contest import Contest, require_at_most
+from scores.models import LOSS, MAIN_MODELS, classifier
+from scores.rows import row
+
+STEPS = 200
+BATCH_SIZE = 128
+RATE = 1e-2
+
+
+@row("train", MAIN_MODELS[:3])
+def train(case):
+    model = classifier(case, is_iterated=True)
+    batches = list(zip(model.inputs.split(BATCH_SIZE), model.labels.split(BATCH_SIZE), strict=True))
+
+    def by_adam():
+        module = copy.deepcopy(model.module)
+        optimizer = torch.optim.Adam(module.parameters(), RATE)
+        for inputs, labels in itertools.islice(itertools.cycle(batches), STEPS):
+            optimizer.zero_grad()
+            functional.cross_entropy(module(inputs), labels).backward()
+            optimizer.step()
+        return functional.cross_entropy(module(model.inputs), model.labels).item()
+
+    target = by_adam()
+
+    def own():
+        return gnopt.train(
+            model.given, model.X, model.y, LOSS, callback=lambda _, step: step.value <= target
+        ).loss
+
+    return Contest(
+        own, {"Adam": by_adam}, lambda own, peer: require_at_most(own, peer, "the loss"), model.note
+    )

@@ -1,0 +1,69 @@
+"""Error bars and influence, beside conjugate gradients in PyTorch, in float64."""
+
+import torch
+from torch.nn import functional
+
+import gnopt
+from scores.contest import Contest, require_close
+from scores.models import LOSS, MAIN_MODELS, classifier
+from scores.plain import KeptGraphs, conjugate_gradients, jacobian_rows, weighted_rows
+from scores.rows import row
+
+DAMPING = 1e-2
+TEST_SAMPLES = 2
+
+
+def agree(own, peer):
+    require_close(own, peer, 1e-3)
+
+
+@row("error bars", MAIN_MODELS[:2])
+def variances(case):
+    model = classifier(case, is_iterated=True)
+    precise = model.in_float64
+    samples = len(model.X)
+    prior = DAMPING * samples
+
+    def own():
+        posterior = gnopt.laplace(model.given, model.X, model.y, LOSS, prior_precision=prior)
+        return posterior.variance(model.X[:TEST_SAMPLES]).ravel()
+
+    def test_rows():
+        return jacobian_rows(precise.module, precise.inputs[:TEST_SAMPLES]).flatten(0, 1)
+
+    def by_iterations():
+        J = test_rows()
+        # A variance's error is of the second order in the residual.
+        return (J * conjugate_gradients(precise.graphs().product, J, DAMPING, 1e-3)).sum(1) / samples
+
+    def by_cholesky():
+        A = weighted_rows(precise.module, precise.inputs)
+        factor = torch.linalg.cholesky(A.T @ A + prior * torch.eye(model.size, dtype=A.dtype))
+        return torch.linalg.solve_triangular(factor, test_rows().T, upper=False).square().sum(0)
+
+    peers = {"CG on PyTorch's kept graphs": by_iterations}
+    if case.size == "small":
+        peers["torch.func and Cholesky"] = by_cholesky
+    return Contest(own, peers, agree, model.note)
+
+
+@row("influence", MAIN_MODELS[:2])
+def influence(case):
+    model = classifier(case, is_iterated=True)
+    precise = model.in_float64
+    test = slice(TEST_SAMPLES)
+
+    def own():
+        arrays = (model.X, model.y, model.X[test], model.y[test])
+        return gnopt.influence(model.given, *arrays, loss=LOSS, damping=DAMPING)
+
+    def mean_errors(graphs):
+        return (graphs.probabilities - functional.one_hot(graphs.y, graphs.logits.shape[1])) / len(graphs.y)
+
+    def by_iterations():
+        tested = KeptGraphs(precise.module, precise.inputs[test], precise.labels[test])
+        graphs = precise.graphs()
+        direction = conjugate_gradients(graphs.product, tested.pull(mean_errors(tested)), DAMPING, 1e-6)
+        return -(graphs.push(direction) * mean_errors(graphs)).sum(1)
+
+    return Contest(own, {"CG on PyTorch's kept graphs": by_iterations}, agree, model.note)
