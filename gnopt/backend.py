@@ -44,6 +44,9 @@ _DEVICE_BYTES_PER_ENTRY = 256
 _LONGEST_SHORT_SUM = 1024
 """A block of GPU threads has at most this many, so up to here one block suits one sum."""
 
+_KEPT_ONES = 16
+"""Enough for the biases of a deep convolutional network: a length for each size of image, and the batch."""
+
 _TF32_MATH = 3
 """cuBLAS's ``CUBLAS_TF32_TENSOR_OP_MATH``, for which CuPy has no name."""
 
@@ -220,6 +223,7 @@ def sums(x: Array, axes: tuple[int, ...]) -> Array:
 def _sums_as_products(x: Array, axes: set[int]) -> Array:
     """Multiply by a vector of ones, once for each run of summed axes that are adjacent in memory."""
     xp = namespace(x)
+    ones = functools.partial(_kept_ones, xp, xp.cuda.Device().id)
     long_axes = [axis for axis in range(x.ndim) if x.shape[axis] > 1]
     in_memory = sorted(long_axes, key=lambda axis: -x.strides[axis])
     result = x.transpose(*in_memory, *(axis for axis in range(x.ndim) if axis not in long_axes))
@@ -230,15 +234,23 @@ def _sums_as_products(x: Array, axes: set[int]) -> Array:
         if not is_summed:
             after *= length
         elif after == 1:
-            result = result.reshape(-1, length) @ xp.ones(length, x.dtype)
+            result = result.reshape(-1, length) @ ones(length, x.dtype)
         elif result.size == length * after:
-            result = xp.ones(length, x.dtype) @ result.reshape(length, after)
+            result = ones(length, x.dtype) @ result.reshape(length, after)
         else:
-            result = xp.ones(length, x.dtype) @ result.reshape(-1, length, after)
+            result = ones(length, x.dtype) @ result.reshape(-1, length, after)
 
     kept = [axis for axis in in_memory if axis not in axes]
     result = result.reshape([x.shape[axis] for axis in kept]).transpose(*map(kept.index, sorted(kept)))
     return result.reshape([1 if axis in axes else length for axis, length in enumerate(x.shape)])
+
+
+@functools.lru_cache(_KEPT_ONES)
+def _kept_ones(xp: Any, device: int, length: int, dtype: Any) -> Array:
+    """Return ones on the current ``device``. Every product with K asks for the same few lengths again."""
+    ones = xp.ones(length, dtype)
+    xp.cuda.get_current_stream().synchronize()  # Another stream may use them next.
+    return ones
 
 
 @contextmanager

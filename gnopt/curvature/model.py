@@ -139,6 +139,13 @@ class LinearizedBatch:
         """Return Jᵀ·g for each g, as rows."""
         return self.linearization.pull_back(self.like_outputs(cotangents))
 
+    def gram_product(self, directions: Array) -> Array:
+        """Return AᵀA·v for each row v of ``directions``, as rows."""
+        fused = self.linearization.fused_product(directions, self.root)
+        if fused is not None:
+            return fused
+        return self.pull_back(self.root.hessian_product(self.push_forward(directions)))
+
     def sensitivities(self, cotangents: Array, layers: list[int]) -> dict[int, Array]:
         """Return the cotangents carried back to each layer's units, shaped (k, samples, uses, units)."""
         if not layers:

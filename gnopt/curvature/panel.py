@@ -79,9 +79,9 @@ class Panel(Jacobian):
 
     def gram_product(self, vectors: Array) -> Array:
         linearized = self.linearized()
-        rows = []
-        for tangents in self.tangents(linearized, vectors):
-            rows.append(linearized.pull_back(linearized.root.hessian_product(tangents)))
+        rows = [linearized.gram_product(vectors.T[part]) for part in self._passes(vectors.shape[1])]
+        if len(rows) == 1:  # Joining it to nothing would be a copy.
+            return rows[0].T
         return self.xp.concatenate(rows).T
 
     def tangents(self, linearized: LinearizedBatch, vectors: Array) -> Iterator[Array]:

@@ -14,6 +14,7 @@ import numpy as np
 from gnopt.autodiff.fingerprint import fingerprint
 from gnopt.backend import Array, Indices, namespace, read_only
 from gnopt.curvature.structure import Structure
+from gnopt.losses.roots import Root
 from gnopt.storage import array_digest
 
 PROBE_SAMPLES = 3
@@ -35,6 +36,10 @@ class Linearization(ABC):
     @abstractmethod
     def pull_back(self, cotangents: Array) -> Array:
         """Return Jᵀ·g for each g, of shape (k, p), for cotangents of shape (k, n, *output_shape)."""
+
+    def fused_product(self, directions: Array, root: Root) -> Array | None:
+        """Return JᵀLᵀLJ·v for each row v, if there is a quicker way to it than the two passes above."""
+        return None
 
     def layer_inputs(self, layer: int, features: Indices | None = None) -> Array:
         """Return a layer's inputs, of shape (n, uses, features), or a copy of only these features.

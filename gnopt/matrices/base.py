@@ -145,14 +145,18 @@ class Matrix(PickledByValue, ABC):
         transposed = namespace(array).asarray(array).T
         return like((self @ transposed).T, V)
 
-    @limited_by("memory_budget")
     def times(self, vectors: Array) -> Array:
         """K·V for float columns that need no checks, as a solver's own do not."""
+        return without_overflow(self.unchecked_times(vectors))
+
+    @limited_by("memory_budget")
+    def unchecked_times(self, vectors: Array) -> Array:
+        """The same with no look at the result either, for which the host would have to wait for a GPU."""
         matrix = self.in_float64() if vectors.dtype == np.float64 else self
         vectors = vectors.astype(matrix.dtype, copy=False)
         if not vectors.size:
             return vectors.copy()
-        return without_overflow(matrix._product(vectors))
+        return matrix._product(vectors)
 
     # Entries
 

@@ -4,23 +4,33 @@ For a positive definite M, a preconditioner P ≈ M and the residual r = b − M
 
     z = P⁻¹r,   d ← z + (rᵀz / previous rᵀz)·d,   α = rᵀz / dᵀMd,   x ← x + αd,   r ← r − αMd.
 
+On a GPU the scalars stay there too, and the host reads a record of them after every step, or every few.
+
 Hestenes and Stiefel, "Methods of conjugate gradients for solving linear systems", 1952.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, dots, to_host
+from gnopt.backend import Array, Indices, dots, is_device, to_host
 from gnopt.errors import InputError
-from gnopt.matrices.base import Matrix
+from gnopt.kernels.cuda.cg import Record, Recurrence
+from gnopt.matrices.base import Matrix, without_overflow
 
 _NEGATIVE_MARGIN = 1e4
 """A curvature below zero by more than this many roundings of ‖M‖ shows that K is indefinite."""
 
 _NO_CURVATURE = 1e-20
 """A curvature under this share of ‖M‖ is far below rounding, so a step along it would be noise."""
+
+_MOST_FUSED_COLUMNS = 16
+"""With more columns, an iteration on a GPU takes so long that its launches and waits hardly count."""
+
+_LONGEST_RUN = 4
+"""The most steps that a GPU takes unwatched. The caller cannot stop them, nor replace their residuals."""
 
 
 class DampedMatrix:
@@ -33,6 +43,11 @@ class DampedMatrix:
     def __init__(self, K: Matrix, damping: float) -> None:
         self.K = K
         self.damping = damping
+        self.product_dtype: type[np.floating] = np.float64
+
+    def undamped(self, vectors: Array) -> Array:
+        """Return K·V for vectors of ``product_dtype``. The caller must look out for an overflow."""
+        return self.K.unchecked_times(vectors)
 
     def times(self, vectors: Array) -> Array:
         """Return M·V."""
@@ -66,6 +81,7 @@ class Step(NamedTuple):
 
     ``lengths`` are α, ``energies`` are rᵀP⁻¹r before the step, and ``norms`` the recurrence's ‖r‖ after it.
     ``residuals`` is that r itself, and stays where it is. The caller may overwrite it and its norms.
+    ``earlier`` has the iterations before it that a GPU took unwatched, which ``most_steps`` must allow.
     """
 
     active: Indices
@@ -73,18 +89,40 @@ class Step(NamedTuple):
     energies: Array
     norms: Array
     residuals: Array
+    earlier: tuple[Record, ...] = ()
 
 
 def iterate(
-    M: DampedMatrix, precondition: Callable[[Array], Array], x: Array, residual: Array, targets: Array
+    M: DampedMatrix,
+    precondition: Callable[[Array], Array],
+    x: Array,
+    residual: Array,
+    targets: Array,
+    most_steps: int = 0,
 ) -> Iterator[Step]:
     """Improve x in place, given its ``residual`` b − Mx, and yield each step. Both have shape (p, k).
 
     A column ends when ‖r‖ is at its target, which the caller may raise between steps, or when rounding or a
-    singular M leaves its direction without curvature.
+    singular M leaves its direction without curvature. A caller that will take up to ``most_steps``, and
+    need not see x after each, lets a GPU take several between two yields.
     """
-    xp = M.K.xp
     active = np.flatnonzero(M.norms(residual) > targets)
+    # Ranks must agree on every scalar, which they do through the host.
+    is_fused = is_device(M.K.xp) and M.K.comm.size == 1 and x.dtype == np.float64
+    if is_fused and 0 < len(active) <= _MOST_FUSED_COLUMNS:
+        return _fused_steps(M, precondition, x, residual, active, targets, most_steps)
+    return _steps(M, precondition, x, residual, active, targets)
+
+
+def _steps(
+    M: DampedMatrix,
+    precondition: Callable[[Array], Array],
+    x: Array,
+    residual: Array,
+    active: Indices,
+    targets: Array,
+) -> Iterator[Step]:
+    xp = M.K.xp
     r = residual[:, active]
     direction = xp.zeros((1, len(active)))
     previous_energies = np.ones(len(active))
@@ -100,12 +138,9 @@ def iterate(
             (direction, image), (direction, direction), (image, image)
         )
 
+        norm_estimate = _checked_norm(M, norm_estimate, curvatures, squares, image_squares)
         with np.errstate(all="ignore"):  # A zero direction gives NaN, which fails each comparison.
-            norm_estimate = max(norm_estimate, np.nanmax(np.sqrt(image_squares / squares), initial=0))
-            rayleigh_quotients = curvatures / squares
-            if (rayleigh_quotients < -_NEGATIVE_MARGIN * M.K.rounding * norm_estimate).any():
-                raise InputError("K is not positive semidefinite: vᵀ(K + λI)v is negative for some v")
-            can_step = (rayleigh_quotients > _NO_CURVATURE * norm_estimate) & (energies > 0)
+            can_step = (curvatures / squares > _NO_CURVATURE * norm_estimate) & (energies > 0)
             lengths = np.where(can_step, energies / curvatures, 0)
 
         alpha = xp.asarray(lengths)
@@ -124,3 +159,67 @@ def iterate(
             active = active[unfinished]
             r = r[:, unfinished]
             direction = direction[:, unfinished]
+
+
+def _fused_steps(
+    M: DampedMatrix,
+    precondition: Callable[[Array], Array],
+    x: Array,
+    residual: Array,
+    active: Indices,
+    targets: Array,
+    most_steps: int,
+) -> Iterator[Step]:
+    """Do the same on a GPU, which gets a run of steps to take before the host waits for their records."""
+    recurrence = Recurrence(
+        M.undamped, precondition, M.damping, M.product_dtype, _NO_CURVATURE, x, residual, active
+    )
+    norm_estimate = 0.0
+    worst_norms: list[float] = []
+    while True:
+        target = targets[active[0]]
+        count = 1
+        if len(active) == 1:  # With several, the caller must see each column's x when that column ends.
+            count = _run_length(worst_norms, target, most_steps)
+
+        records = []
+        for record in recurrence.advance(count, target, norm_estimate):
+            without_overflow(record.image_squares)
+            norm_estimate = _checked_norm(
+                M, norm_estimate, record.curvatures, record.squares, record.image_squares
+            )
+            records.append(record)
+            worst_norms.append(record.norms.max())
+            if record.lengths[0] == 0 or record.norms[0] <= target:  # The rest of the run has stood still.
+                break
+        *earlier, last = records
+        yield Step(active, last.lengths, last.energies, last.norms, recurrence.residuals, tuple(earlier))
+
+        unfinished = np.flatnonzero((last.lengths > 0) & (last.norms > targets[active]))
+        if len(unfinished) == 0:
+            return
+        if len(unfinished) < len(active):
+            active = active[unfinished]
+            recurrence.keep(unfinished)
+
+
+def _run_length(norms: list[float], target: float, most_steps: int) -> int:
+    """Return how many steps to take unwatched, given ‖r‖ after each so far. A step past the end is wasted."""
+    done = len(norms)
+    # Runs start short, since a solve judges its preconditioner after the first few steps.
+    length = min(_LONGEST_RUN, done // 2, most_steps - done)
+    if length > 1 and 0 < target < norms[-1] < norms[0]:
+        steps_left = done * math.log(norms[-1] / target) / math.log(norms[0] / norms[-1])
+        length = min(length, int(steps_left / 2))  # Convergence tends to speed up.
+    return max(length, 1)
+
+
+def _checked_norm(
+    M: DampedMatrix, estimate: float, curvatures: Array, squares: Array, image_squares: Array
+) -> float:
+    """Return the estimate of ‖M‖ after a step with these dᵀMd, dᵀd and ‖Md‖², unless K proves indefinite."""
+    with np.errstate(all="ignore"):
+        estimate = max(estimate, np.nanmax(np.sqrt(image_squares / squares), initial=0))
+        if (curvatures / squares < -_NEGATIVE_MARGIN * M.K.rounding * estimate).any():
+            raise InputError("K is not positive semidefinite: vᵀ(K + λI)v is negative for some v")
+    return estimate

@@ -20,6 +20,7 @@ import numpy as np
 
 from gnopt.backend import Array, is_device, tensor_cores
 from gnopt.errors import InputError
+from gnopt.matrices.base import without_overflow
 from gnopt.matrices.gram import GramMatrix
 from gnopt.solvers import cg
 from gnopt.solvers.approximation import Approximation
@@ -45,12 +46,16 @@ class RoughMatrix(cg.DampedMatrix):
         self._single = single
         # K keeps the activations of its first product for all later ones, so those must not be rough.
         self._has_activations = False
+        self.product_dtype = np.float32
+
+    def undamped(self, vectors: Array) -> Array:
+        with tensor_cores(self.K.xp, enabled=self._has_activations):
+            images = self._single.unchecked_times(vectors)
+        self._has_activations = True
+        return images
 
     def times(self, vectors: Array) -> Array:
-        with tensor_cores(self.K.xp, enabled=self._has_activations):
-            images = self._single.times(vectors.astype(np.float32))
-        self._has_activations = True
-        return images + self.damping * vectors
+        return without_overflow(self.undamped(vectors.astype(np.float32))) + self.damping * vectors
 
 
 def rough_matrix(K: Any, exact: cg.DampedMatrix, columns: int) -> RoughMatrix | None:

@@ -8,11 +8,13 @@ from typing import Self
 import numpy as np
 
 from gnopt.autodiff.linear import linearize
-from gnopt.backend import Array, Indices, namespace
+from gnopt.backend import Array, Indices, is_device, namespace
 from gnopt.curvature.source import Activation, Linearization, Source
 from gnopt.curvature.structure import Structure
+from gnopt.losses.roots import Root
 from gnopt.nn.network import Network
 from gnopt.sources.network_layers import find_last_layer, find_layers, inputs_by_use, units_by_use
+from gnopt.sources.network_on_device import device_product
 from gnopt.sources.network_trace import NetworkTrace, trace_network
 
 
@@ -102,6 +104,15 @@ class _NetworkLinearization(Linearization):
             for layer in source.layers
             for slot in layer.slots
         }
+        self._device_product = None
+        if is_device(self._xp) and source.layers:
+            layout = source.network.layout
+            self._device_product = device_product(graph, values, self._derivative, source.layers, layout)
+
+    def fused_product(self, directions: Array, root: Root) -> Array | None:
+        if self._device_product is None or len(directions) > 1:
+            return None
+        return self._device_product(directions[0], root)[None]
 
     def push_forward(self, directions: Array) -> Array:
         by_name = self._source.network.layout.split(directions)

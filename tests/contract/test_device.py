@@ -23,6 +23,8 @@ NVCC = shutil.which(
     "nvcc", path=f"{os.environ['PATH']}{os.pathsep}{sysconfig.get_path('purelib')}/nvidia/cu13/bin"
 )
 MACROS = {
+    "cg": "PRECONDITIONED=double",
+    "chain": "OUTPUTS=10",
     "columns": "DEPTH=10",
     "direct": "HEIGHT=7 WIDTH=8 R=3 S=2 STEP_H=1 STEP_W=1 PAD_H=-1 PAD_W=0 P=3 Q=7 SPAN=2 GROUP=6 FLIPPED=1",
     "gram": "WIDE=3 EACH=2 DEPTH=10 RUN=8 COPY=1",

@@ -100,8 +100,8 @@ def test_a_saved_approximation_moves_between_host_and_device(method, xp, rng, tm
 def rough_products(monkeypatch):
     """Lets a small K have rough products, and counts them."""
     monkeypatch.setattr(mixed_precision, "_LEAST_WORK", 0)
-    counted = mock.create_autospec(RoughMatrix.times, side_effect=RoughMatrix.times)
-    monkeypatch.setattr(RoughMatrix, "times", counted)
+    counted = mock.create_autospec(RoughMatrix.undamped, side_effect=RoughMatrix.undamped)
+    monkeypatch.setattr(RoughMatrix, "undamped", counted)
     return counted
 
 

@@ -1,7 +1,7 @@
 """A stand-in for CuPy on a machine without a GPU.
 
 Its arrays refuse to become NumPy's or to mix with them, it has only functions that CuPy has, and it runs the
-real CUDA sources on the CPU. It notes every copy to the host.
+real CUDA sources on the CPU. It notes every copy to the host, and counts launches and waits.
 """
 
 from types import ModuleType, SimpleNamespace
@@ -65,7 +65,9 @@ def _first_on_the_device(function):
 
 
 def _cholesky(a):
-    """Like CuPy's, it says nothing of a failure unless ``cupyx.errstate`` asks."""
+    """Like CuPy's, it says nothing of a failure unless ``cupyx.errstate`` asks, which takes a wait."""
+    if arrays.STATE.linalg == "raise":
+        arrays.count(1, waits=1)
     try:
         return np.linalg.cholesky(a)
     except np.linalg.LinAlgError:
@@ -101,7 +103,7 @@ cupy = _module(
             setMathMode=lambda handle, mode: setattr(arrays.STATE, "math_mode", mode),
         ),
         runtime=SimpleNamespace(getDeviceCount=lambda: 2),
-        get_current_stream=lambda: SimpleNamespace(synchronize=lambda: None),
+        get_current_stream=lambda: SimpleNamespace(synchronize=lambda: arrays.count(0, waits=1)),
     ),
     RawKernel=RawKernel,
     __version__="stand-in",

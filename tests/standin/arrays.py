@@ -8,10 +8,18 @@ from types import SimpleNamespace
 
 import numpy as np
 
-STATE = SimpleNamespace(linalg="ignore", downloads=[], launches=0, math_mode=0)
-"""``downloads`` has the size of each float array copied to the host, and ``launches`` counts kernels."""
+from tests.standin import counting
+
+STATE = SimpleNamespace(linalg="ignore", downloads=[], launches=0, waits=0, math_mode=0)
+"""``downloads`` has the size of each float array copied to the host. ``launches`` counts kernels, memsets and
+copies, and ``waits`` the times that the host stops until the device has caught up."""
 
 TF32_MATH = 3
+
+
+def count(launches, waits=0):
+    STATE.launches += launches
+    STATE.waits += waits
 
 
 @contextmanager
@@ -43,26 +51,23 @@ def dressed(value):
     )
 
 
-def _is_view(result, function, args):
-    """Whether a method or a function has only given another view of its array, which takes no kernel."""
-    if isinstance(function, np.ufunc) or not isinstance(result, np.ndarray):
-        return False
-    source = getattr(function, "__self__", None)
-    if args and not isinstance(source, np.ndarray):
-        source = getattr(args[0], "values", None)
-    return isinstance(source, np.ndarray) and np.may_share_memory(result, source)
-
-
 def lifted(function, from_host=False):
+    name = getattr(function, "__name__", "")
+    owner = getattr(function, "__self__", None)
+    own_array = (owner,) if isinstance(owner, np.ndarray) else ()
+
     def on_the_device(*args, **kwargs):
         assert not threading.current_thread().name.startswith("gnopt"), "a pool's thread has another device"
         if "initial" in kwargs or ("where" in kwargs and function is not np.copyto):
-            raise TypeError(f"CuPy's {function.__name__} takes no such keyword: {list(kwargs)}")
+            raise TypeError(f"CuPy's {name} takes no such keyword: {list(kwargs)}")
+        arguments = bare(args, from_host)
         with np.errstate(all="ignore"):
-            result = function(*bare(args, from_host), **{key: bare(value) for key, value in kwargs.items()})
-        STATE.launches += getattr(function, "__name__", "") != "empty" and not _is_view(
-            result, function, args
-        )
+            result = function(*arguments, **{key: bare(value) for key, value in kwargs.items()})
+        launches, waits = counting.cost(name, own_array + arguments, result)
+        uploads = counting.host_arrays(args[0]) if from_host else 0
+        count(launches + uploads, waits)
+        if launches and name in counting.ROW_MAJOR and isinstance(result, np.ndarray):
+            result = np.asarray(result, order="C")
         return dressed(np.asarray(result) if type(result) is bool else result)
 
     return on_the_device
@@ -71,6 +76,7 @@ def lifted(function, from_host=False):
 def uploading(function):
     def upload(value, *args, **kwargs):
         if not isinstance(value, ndarray):
+            count(1)
             return ndarray(np.array(function(bare(value, True), *args, **kwargs)))
         result = lifted(function)(value, *args, **kwargs)
         return value if result.values is value.values else result
@@ -102,7 +108,9 @@ class Ufunc:
         return args[-1] if len(args) > self._ufunc.nin else result
 
     def at(self, array, index, values):
-        self._ufunc.at(bare(array), bare(index, True), bare(values))
+        arguments = (bare(array), bare(index, True), bare(values))
+        self._ufunc.at(*arguments)
+        count(*counting.cost("at", arguments, None))
 
 
 class ndarray:
@@ -115,8 +123,10 @@ class ndarray:
         self.values = values
 
     def __getattr__(self, name):
-        if name in ("shape", "dtype", "ndim", "size", "strides", "itemsize", "nbytes", "item", "tolist"):
+        if name in ("shape", "dtype", "ndim", "size", "strides", "itemsize", "nbytes"):
             return getattr(self.values, name)
+        if name in ("item", "tolist"):
+            return _read(name).__get__(self)
         if name in ("T", "mT", "real", "imag"):
             return dressed(getattr(self.values, name))
         if name in _METHODS:
@@ -135,6 +145,7 @@ class ndarray:
 
     def get(self):
         STATE.downloads.append(self.size if self.dtype.kind == "f" else 0)
+        count(1 + (not self.values.flags.c_contiguous), waits=1)
         return np.array(self.values, order="C")
 
     def __array__(self, *_, **__):
@@ -176,6 +187,16 @@ class ndarray:
         return map(self.__getitem__, range(len(self)))
 
 
+def _read(name):
+    """Return the method that brings an array's values to the host in this form."""
+
+    def method(self, *args):
+        count(1, waits=1)
+        return getattr(self.values, name)(*args)
+
+    return method
+
+
 def _operator(ufunc, form):
     def method(self, *other):
         if other and getattr(other[0], "__array_ufunc__", 0) is None:
@@ -196,4 +217,4 @@ for _operation, _name in (pair.split(":") for pair in _OPERATORS):
     for _form in ("", "r", "i"):
         setattr(ndarray, f"__{_form}{_operation}__", _operator(getattr(np, _name), _form))
 for _name in ("__bool__", "__float__", "__int__", "__format__", "__str__", "__repr__"):
-    setattr(ndarray, _name, lambda self, *args, name=_name: getattr(self.values, name)(*args))
+    setattr(ndarray, _name, _read(_name))

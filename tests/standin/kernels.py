@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from tests.launch import lacking
-from tests.standin.arrays import STATE, ndarray
+from tests.standin.arrays import count, ndarray
 
 
 class RawKernel:
@@ -35,11 +35,11 @@ class RawKernel:
 
     def __call__(self, blocks, threads, arguments, shared_mem=0):
         assert shared_mem <= self.max_dynamic_shared_size_bytes
-        STATE.launches += 1
+        count(1)
         values = list(map(_as_c, arguments))
         addresses = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        count = self._library.launch(*(*blocks, 1)[:2], *threads, self._has_barriers, len(values), addresses)
-        assert count == len(values), f"the kernel takes {count} arguments"
+        arity = self._library.launch(*(*blocks, 1)[:2], *threads, self._has_barriers, len(values), addresses)
+        assert arity == len(values), f"the kernel takes {arity} arguments"
 
 
 def _as_c(argument):

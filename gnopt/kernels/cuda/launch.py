@@ -4,10 +4,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from gnopt.backend import namespace
+from gnopt.backend import Array, namespace
 
 THREADS = 256
-"""The threads in a block. gram.cu arranges exactly this many as 16 × 16."""
+"""The threads in a block. gram.cu and block_sum.cuh arrange exactly this many as 16 × 16."""
+
+_HEADER = "block_sum.cuh"
 
 _C_TYPES = {"float32": "float", "float64": "double", "int32": "int", "int64": "long long"}
 
@@ -28,6 +30,14 @@ def blocks_for(threads: int) -> tuple[int]:
     return (-(-threads // THREADS),)
 
 
+def steps(matrix: Array | None) -> tuple[int, ...]:
+    """Return the entries from one row to the next and from one column to the next: 0 where it broadcasts."""
+    if matrix is None:
+        return (0, 0)
+    sides = zip(matrix.shape, matrix.strides, strict=True)
+    return tuple(stride // matrix.itemsize * (length > 1) for length, stride in sides)
+
+
 @cache
 def device_attribute(xp: Any, name: str) -> int:
     return xp.cuda.Device().attributes[name]
@@ -38,6 +48,8 @@ def _compiled(cupy: Any, kernel: str, shared: int, constants: tuple[tuple[str, A
     file, function = kernel.split(".")
     macros = "".join(f"#define {name} {_C_TYPES.get(str(value), value)}\n" for name, value in constants)
     source = Path(__file__).with_name(f"{file}.cu").read_text()
+    # CuPy caches a kernel by its text, and would miss a change in a file that the text only names.
+    source = source.replace(f'#include "{_HEADER}"', Path(__file__).with_name(_HEADER).read_text())
     compiled = cupy.RawKernel(macros + source, function)
     if shared:
         compiled.max_dynamic_shared_size_bytes = shared
