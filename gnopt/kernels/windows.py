@@ -57,6 +57,9 @@ def pair(value: Any, name: str, minimum: int = 1) -> Pair:
 
 def four_axes(shape: Any, name: str) -> tuple[int, ...]:
     """Return the checked shape of a batch of images or of filters."""
+    # An array's own shape passes at once. The checks below take a fifth of a small GPU kernel's call.
+    if type(shape) is tuple and list(map(type, shape)) == [int] * 4 and min(shape) >= 0:
+        return shape
     if np.shape(shape) != (4,):
         raise InputError(
             f"{name} must have four axes (images or filters, channels, height, width), not {shape}"

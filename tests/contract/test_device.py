@@ -29,6 +29,7 @@ MACROS = {
     "direct": "HEIGHT=7 WIDTH=8 R=3 S=2 STEP_H=1 STEP_W=1 PAD_H=-1 PAD_W=0 P=3 Q=7 SPAN=2 GROUP=6 FLIPPED=1",
     "gram": "WIDE=3 EACH=2 DEPTH=10 RUN=8 COPY=1",
     "images": "HEIGHT=7 WIDTH=8 R=3 S=2 STEP_H=2 STEP_W=1 PAD_H=1 PAD_W=0 P=4 Q=7",
+    "rows": "",
     "softmax": "",
     "sweep": "INDEX=int RESULT=3 RANK=37 LANES=16 SPAN=32",
 }

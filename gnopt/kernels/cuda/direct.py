@@ -5,11 +5,14 @@ longer than the arithmetic, and the product with it is too thin for cuBLAS. Thes
 """
 
 import math
+from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from gnopt.backend import Array, namespace
 from gnopt.kernels.cuda.images import window_macros
-from gnopt.kernels.cuda.launch import THREADS, blocks_for, device_attribute, launch
+from gnopt.kernels.cuda.launch import THREADS, WARP, Kernel, blocks_for, compiled, device_attribute
 from gnopt.kernels.windows import Window
 
 _SPANS = (5, 4)
@@ -25,14 +28,15 @@ _SHARED_BYTES = 48 * 1024
 _MOST_TAPS = 49
 """The loops over a window are unrolled, and its sums lie in registers. Up to 7 × 7, they fit."""
 
-_MOST_FILTERS = {"float32": 64, "float64": 32}
+_MOST_FILTERS = {np.dtype(np.float32): 64, np.dtype(np.float64): 32}
 """Each entry of the im2col matrix serves one multiply-add for each filter. Up to here, moving it to memory
 and back takes longer than those do, as measured on an H200."""
 
 _BLOCKS_PER_PROCESSOR = 2
 """The filters' gradient splits the images until each multiprocessor has this many blocks."""
 
-_WARP = 32
+_KEPT_PLANS = 256
+"""Choosing a kernel takes the host longer than a small one runs, and a network repeats the same few."""
 
 
 def suits(w_shape: tuple[int, ...], window: Window, dtype: Any) -> bool:
@@ -41,7 +45,7 @@ def suits(w_shape: tuple[int, ...], window: Window, dtype: Any) -> bool:
     if window.stride[0] > window.size[0]:  # A strip would cover rows that no window does.
         return False
     # With one tap, the im2col matrix is no larger than the images.
-    return 1 < math.prod(window.size) <= _MOST_TAPS and max(filters, channels) <= _MOST_FILTERS[dtype.name]
+    return 1 < math.prod(window.size) <= _MOST_TAPS and max(filters, channels) <= _MOST_FILTERS[dtype]
 
 
 def forward(x: Array, w: Array, window: Window, out: Array) -> None:
@@ -58,39 +62,43 @@ def backward_data(w: Array, dout: Array, window: Window, out: Array) -> None:
 def backward_filter(x: Array, dout: Array, window: Window, out: Array) -> None:
     xp = namespace(x)
     filters, channels = out.shape[:2]
-    span, strips = _strips(len(x), window)
-    group, groups = _groups(filters, _SUM_BYTES // (math.prod(window.size) * x.itemsize))
-
-    wanted_blocks = _BLOCKS_PER_PROCESSOR * device_attribute(xp, "MultiProcessorCount")
-    shares = max(1, min(wanted_blocks // (groups * channels), strips // THREADS))
-    terms = xp.empty((shares * THREADS // _WARP, *out.shape), x.dtype)
-    arguments = (x, dout, terms, len(x), channels, filters)
-    macros = window_macros(x, window) | {"SPAN": span, "GROUP": group, "FLIPPED": 0}
-    launch("direct.filter_terms", (groups * channels, shares), *arguments, **macros)
+    kernel, blocks = _filter_kernel(xp, x.dtype, len(x), channels, filters, window)
+    terms = xp.empty((blocks[1] * THREADS // WARP, *out.shape), x.dtype)
+    kernel(blocks, x, dout, terms, len(x), channels, filters)
     terms.sum(axis=0, out=out)
 
 
 def _correlate(x: Array, w: Array, window: Window, out: Array, flipped: bool) -> None:
-    images, channels = x.shape[:2]
-    filters = out.shape[1]
-    span, strips = _strips(images, window)
-    filter_bytes = channels * math.prod(window.size) * x.itemsize
-    group, groups = _groups(filters, min(_SUM_BYTES // (span * x.itemsize), _SHARED_BYTES // filter_bytes))
+    sizes = (*x.shape[:2], out.shape[1])
+    kernel, blocks = _correlation_kernel(namespace(x), x.dtype, *sizes, window, flipped)
+    kernel(blocks, x, w, out, *sizes)
 
-    blocks = (*blocks_for(strips), groups)
-    macros = window_macros(x, window) | {"SPAN": span, "GROUP": group, "FLIPPED": int(flipped)}
-    launch(
-        "direct.correlate",
-        blocks,
-        x,
-        w,
-        out,
-        images,
-        channels,
-        filters,
-        shared=group * filter_bytes,
-        **macros,
+
+@lru_cache(_KEPT_PLANS)
+def _filter_kernel(
+    xp: Any, dtype: Any, images: int, channels: int, filters: int, window: Window
+) -> tuple[Kernel, tuple[int, int]]:
+    """Return ``filter_terms`` for these sizes, and its grid."""
+    span, strips = _strips(images, window)
+    group, groups = _groups(filters, _SUM_BYTES // (math.prod(window.size) * dtype.itemsize))
+    wanted_blocks = _BLOCKS_PER_PROCESSOR * device_attribute(xp, "MultiProcessorCount")
+    shares = max(1, min(wanted_blocks // (groups * channels), strips // THREADS))
+    macros = window_macros(dtype, window) | {"SPAN": span, "GROUP": group, "FLIPPED": 0}
+    return compiled(xp, "direct.filter_terms", **macros), (groups * channels, shares)
+
+
+@lru_cache(_KEPT_PLANS)
+def _correlation_kernel(
+    xp: Any, dtype: Any, images: int, channels: int, filters: int, window: Window, flipped: bool
+) -> tuple[Kernel, tuple[int, int]]:
+    """Return ``correlate`` for these sizes, and its grid."""
+    span, strips = _strips(images, window)
+    filter_bytes = channels * math.prod(window.size) * dtype.itemsize
+    group, groups = _groups(
+        filters, min(_SUM_BYTES // (span * dtype.itemsize), _SHARED_BYTES // filter_bytes)
     )
+    macros = window_macros(dtype, window) | {"SPAN": span, "GROUP": group, "FLIPPED": int(flipped)}
+    return compiled(xp, "direct.correlate", group * filter_bytes, **macros), (*blocks_for(strips), groups)
 
 
 def _strips(images: int, window: Window) -> tuple[int, int]:

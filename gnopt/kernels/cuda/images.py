@@ -27,7 +27,7 @@ def find_maxima(x: Array, window: Window, outputs: Array, positions: Array | Non
     """``pooling._find_maxima`` on the device."""
     planes = math.prod(x.shape[:2])
     blocks = blocks_for(outputs.size)
-    launch("images.find_maxima", blocks, x, planes, positions, outputs, dx, **window_macros(x, window))
+    launch("images.find_maxima", blocks, x, planes, positions, outputs, dx, **window_macros(x.dtype, window))
 
 
 def forward(x: Array, w: Array, window: Window, out: Array) -> None:
@@ -80,12 +80,12 @@ def _rearrange(kernel: str, threads_per_plane: Pair, x: Array, window: Window, c
     image_step = cols.strides[0] // cols.itemsize
     row_step = cols.strides[1] // cols.itemsize
     blocks = blocks_for(planes * math.prod(threads_per_plane))
-    launch(kernel, blocks, x, cols, planes, channels, image_step, row_step, **window_macros(x, window))
+    launch(kernel, blocks, x, cols, planes, channels, image_step, row_step, **window_macros(x.dtype, window))
 
 
-def window_macros(x: Array, window: Window) -> dict[str, Any]:
+def window_macros(dtype: Any, window: Window) -> dict[str, Any]:
     """Return the macros that images.cu lists."""
-    macros: dict[str, Any] = {"REAL": x.dtype}
+    macros: dict[str, Any] = {"REAL": dtype}
     macros["HEIGHT"], macros["WIDTH"] = window.image
     macros["R"], macros["S"] = window.size
     macros["STEP_H"], macros["STEP_W"] = window.stride

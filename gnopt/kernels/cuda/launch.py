@@ -1,28 +1,32 @@
 """Compile and start a kernel from one of the .cu files in this folder."""
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from gnopt.backend import Array, namespace
 
 THREADS = 256
 """The threads in a block. gram.cu and block_sum.cuh arrange exactly this many as 16 × 16."""
 
+WARP = 32
+"""The threads that run in step, and can pass values to one another without shared memory."""
+
 _HEADER = "block_sum.cuh"
 
 _C_TYPES = {"float32": "float", "float64": "double", "int32": "int", "int64": "long long"}
 
 
-def launch(kernel: str, blocks: tuple[int, ...], *arguments: Any, shared: int = 0, **constants: Any) -> None:
-    """Run ``"file.function"`` with ``shared`` bytes a block. Constants, dtypes too, become macros.
+Kernel: TypeAlias = Callable[..., None]
+"""``kernel(blocks, *arguments)``. An array arrives as a pointer, None as a null pointer, an int as a
+``long long`` and a float as a ``double``."""
 
-    Arrays arrive as pointers, None as a null pointer, an int as ``long long`` and a float as ``double``.
-    """
-    if 0 in blocks:  # CUDA refuses an empty grid.
-        return
-    compiled = _compiled(namespace(*arguments), kernel, shared, tuple(constants.items()))
-    compiled(blocks, (THREADS,), arguments, shared_mem=shared)
+
+def launch(kernel: str, blocks: tuple[int, ...], *arguments: Any, shared: int = 0, **constants: Any) -> None:
+    """Run the kernel that ``compiled`` gives."""
+    if 0 not in blocks:  # CUDA refuses an empty grid.
+        compiled(namespace(*arguments), kernel, shared, **constants)(blocks, *arguments)
 
 
 def blocks_for(threads: int) -> tuple[int]:
@@ -44,13 +48,16 @@ def device_attribute(xp: Any, name: str) -> int:
 
 
 @cache
-def _compiled(cupy: Any, kernel: str, shared: int, constants: tuple[tuple[str, Any], ...]) -> Any:
+def compiled(cupy: Any, kernel: str, shared: int = 0, **constants: Any) -> Kernel:
+    """Return ``"file.function"`` with ``shared`` bytes a block. Constants, dtypes too, become macros."""
     file, function = kernel.split(".")
-    macros = "".join(f"#define {name} {_C_TYPES.get(str(value), value)}\n" for name, value in constants)
+    macros = "".join(
+        f"#define {name} {_C_TYPES.get(str(value), value)}\n" for name, value in constants.items()
+    )
     source = Path(__file__).with_name(f"{file}.cu").read_text()
     # CuPy caches a kernel by its text, and would miss a change in a file that the text only names.
     source = source.replace(f'#include "{_HEADER}"', Path(__file__).with_name(_HEADER).read_text())
-    compiled = cupy.RawKernel(macros + source, function)
+    raw = cupy.RawKernel(macros + source, function)
     if shared:
-        compiled.max_dynamic_shared_size_bytes = shared
-    return compiled
+        raw.max_dynamic_shared_size_bytes = shared
+    return lambda blocks, *arguments: raw(blocks, (THREADS,), arguments, shared_mem=shared)
