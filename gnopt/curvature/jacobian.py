@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, Indices
+from gnopt.backend import Array, Indices, is_device
 from gnopt.curvature.batches import Batch, Batches, BatchesInMemory
 from gnopt.curvature.factors import Factors
 from gnopt.curvature.model import Model
@@ -84,6 +84,19 @@ class ModelJacobian(StackedJacobian[Panel]):
     def astype(self, dtype: Any) -> "ModelJacobian":
         model = self.model.with_parameters(self.model.parameters.astype(dtype))
         return type(self)(model, self.data, self.memory_budget)
+
+    def gram_product(self, vectors: Array) -> Array:
+        if is_device(self.xp):
+            return super().gram_product(vectors)
+        vectors = np.asfortranarray(vectors)  # Every panel reads them a few columns at a time.
+
+        def add_panel(sums: list[Array], panel: Panel) -> None:
+            panel.add_gram_product(sums[0], vectors)
+
+        def zeros() -> list[Array]:
+            return [np.zeros(vectors.T.shape, self.dtype)]
+
+        return threaded_accumulate(add_panel, self.panels, zeros, np)[0].T
 
     def gram_entries(self, requests: Sequence[Request]) -> Array:
         model = self.model

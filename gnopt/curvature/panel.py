@@ -84,6 +84,12 @@ class Panel(Jacobian):
             return rows[0].T
         return self.xp.concatenate(rows).T
 
+    def add_gram_product(self, rows: Array, vectors: Array) -> None:
+        """Add (AᵀA·V)ᵀ to the rows."""
+        linearized = self.linearized()
+        for part in self._passes(len(rows)):
+            rows[part] += linearized.gram_product(vectors.T[part])
+
     def tangents(self, linearized: LinearizedBatch, vectors: Array) -> Iterator[Array]:
         """Yield J·V for a few columns of V at a time, shaped (columns, outputs, samples)."""
         for part in self._passes(vectors.shape[1]):

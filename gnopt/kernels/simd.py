@@ -60,7 +60,7 @@ TILE_WIDTH = 4 if VECTOR_BYTES == 64 else 2
 TileSide = tuple[int, ...]
 """A side of a tile, given as a tuple of that length. The length is part of the type, so Numba knows it."""
 
-_CACHE_LINE_BYTES = 64
+CACHE_LINE_BYTES = 64
 
 _SPARE_ENTRIES = 128
 """More than a cache line and a vector together, in either precision."""
@@ -82,7 +82,7 @@ def aligned_empty(shape: tuple[int, ...], dtype: Any) -> Array:
 def _aligned(allocate: Callable[..., Array], shape: tuple[int, ...], dtype: Any) -> Array:
     size = math.prod(shape)
     memory = allocate(size + _SPARE_ENTRIES, dtype)
-    bytes_to_next_line = -memory.ctypes.data % _CACHE_LINE_BYTES
+    bytes_to_next_line = -memory.ctypes.data % CACHE_LINE_BYTES
     start = bytes_to_next_line // memory.itemsize
     return memory[start : start + size].reshape(shape)
 

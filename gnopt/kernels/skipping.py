@@ -45,9 +45,9 @@ _PANEL_VECTORS = 8
 _RUN = 48 if VECTOR_BYTES == 64 else 64
 """As many terms as an integer has bits, or as keep a panel well within a first-level cache of 32 KiB."""
 
-_MOST_ROWS = 1024
+_MOST_ROWS = 512
 _MOST_PANELS = 16
-"""One block's copy of a run stays in the second-level cache, and its sums, of a few MB, in the third."""
+"""One block's copy of a run stays in the second-level cache, and its sums, of 2 to 4 MB, in the third."""
 
 # Costs in multiply-adds at the speed of BLAS, fitted to times with AVX2 for 2% to 100% of nonzeros.
 _NONZERO_COST = 1.17  # For a nonzero of S and a column of D.

@@ -12,6 +12,7 @@ import numpy as np
 from gnopt.backend import Array
 from gnopt.kernels.compiling import kernel
 from gnopt.kernels.simd import (
+    CACHE_LINE_BYTES,
     TILE_HEIGHT,
     TILE_WIDTH,
     VECTOR_BYTES,
@@ -25,39 +26,58 @@ from gnopt.kernels.simd import (
     load,
     multiples,
     outer,
+    prefetch,
     row_offsets,
     store,
     zeros,
 )
 
-_SHORT_SIDE = 128 if VECTOR_BYTES == 64 else 24
-"""With every side longer, packing pays for itself. Wider vectors shorten the product, but not the packing."""
+_IS_AVX512 = VECTOR_BYTES == 64
+
+_SHORT_SIDE_TO_COMBINE = 128 if _IS_AVX512 else 16
+_SHORT_SIDE_TO_DOT = 128 if _IS_AVX512 else 48
+"""With every side longer, BLAS was as fast. Wider vectors shorten the product, but not the packing."""
+
+_DOT_HEIGHT = TILE_HEIGHT if _IS_AVX512 else 4
+_DOT_WIDTH = TILE_WIDTH if _IS_AVX512 else 3
+"""``_dot_rows`` waits for the cache, so its tile is as square as the registers allow."""
 
 _FEWEST_VECTORS = 4
 """The axis that lies along the lanes must fill the widest tile."""
 
-_ROWS_AT_ONCE = 16
+_ROWS_AT_ONCE = 16 if _IS_AVX512 else 32
 """The rows of a tall b that ``_combine_rows`` reads side by side, few enough to be prefetched."""
+
+_VECTORS_AHEAD = 2 * TILE_WIDTH
+"""It asks the cache for each row of b this far ahead, which made it a third faster on a b from memory."""
+
+_VECTORS_IN_A_LINE = CACHE_LINE_BYTES // VECTOR_BYTES
 
 _TERMS_AT_ONCE = 2048
 """The terms that ``_dot_rows`` takes in one pass, so that the short operand's stay in the cache."""
 
 
-def product(a: Array, b: Array) -> Array:
-    """Return ``a @ b`` for NumPy matrices of one float dtype, by a kernel where that beats BLAS on a core."""
+def write_product(out: Array, a: Array, b: Array) -> bool:
+    """Set out = a·b if a kernel beats BLAS on one core for these shapes and orders, and return whether.
+
+    All three have one float dtype, and ``out`` lies by rows.
+    """
     height, depth = a.shape
     width = b.shape[1]
-    if min(height, depth, width) > _SHORT_SIDE:
-        return a @ b
     shortest_axis = _FEWEST_VECTORS * VECTOR_BYTES // b.itemsize
-    if b.flags.c_contiguous and width >= shortest_axis and min(height, depth) <= _SHORT_SIDE:
-        return _combine_rows(np.ascontiguousarray(a), b, np.empty((height, width), b.dtype))
-    if a.flags.c_contiguous and b.flags.f_contiguous and depth >= shortest_axis:
-        # The second operand is read only once, so it should be the larger.
-        if height <= width:
-            return _dot_rows(a, b.T, np.zeros((height, width), b.dtype))
-        return _dot_rows(b.T, a, np.zeros((width, height), b.dtype)).T
-    return a @ b
+    if b.flags.c_contiguous and width >= shortest_axis and min(height, depth) <= _SHORT_SIDE_TO_COMBINE:
+        _combine_rows(np.ascontiguousarray(a), b, out)
+        return True
+    is_along_the_terms = a.flags.c_contiguous and b.flags.f_contiguous and depth >= shortest_axis
+    if not is_along_the_terms or min(height, depth, width) > _SHORT_SIDE_TO_DOT:
+        return False
+    # The second operand is read only once, so it should be the larger.
+    if height <= width:
+        out[:] = 0
+        _dot_rows(a, b.T, out)
+    else:
+        out[:] = _dot_rows(b.T, a, np.zeros((width, height), b.dtype)).T
+    return True
 
 
 @kernel()
@@ -70,11 +90,14 @@ def _combine_rows(a: Array, b: Array, out: Array) -> Array:
     # A row's last vector may overlap the one before it. They must share a tile, or the overlap would be added
     # to twice. So the tiles are lined up with the row's end, and it is the first one that sticks out.
     overhang = -vectors % TILE_WIDTH
-    rows_at_once = depth if depth <= _SHORT_SIDE else _ROWS_AT_ONCE
+    rows_at_once = depth if depth <= _SHORT_SIDE_TO_COMBINE else _ROWS_AT_ONCE
     for start in range(0, depth, rows_at_once):
         stop = min(start + rows_at_once, depth)
         for first_vector in range(-overhang, vectors, TILE_WIDTH):
             cols = clipped(multiples(TILE_WIDTH, lanes), first_vector * lanes, width - lanes)
+            for k in range(start, stop):
+                for vector in range(0, TILE_WIDTH, _VECTORS_IN_A_LINE):
+                    prefetch(b, k * width + cols[0] + (_VECTORS_AHEAD + vector) * lanes)
             for i in range(0, height, TILE_HEIGHT):
                 a_rows = row_offsets(TILE_HEIGHT, i, height, depth)
                 places = grid(row_offsets(TILE_HEIGHT, i, height, width), cols)
@@ -93,16 +116,22 @@ def _dot_rows(a: Array, b: Array, out: Array) -> Array:
     lanes = lanes_of(b)
     leftover = depth % lanes
     whole_depth = depth - leftover
+    # The next rows of b are asked for little by little, while all the rows of a pass the present ones.
+    tiles_of_a = -(-height // _DOT_HEIGHT)
+    prefetch_step = -(-_DOT_WIDTH * lanes // tiles_of_a)
     for start in range(0, whole_depth, _TERMS_AT_ONCE):
         stop = min(start + _TERMS_AT_ONCE, whole_depth)
-        for j in range(0, width, TILE_WIDTH):
-            b_rows = row_offsets(TILE_WIDTH, j, width, depth)
-            cols = row_offsets(TILE_WIDTH, j, width, 1)
-            for i in range(0, height, TILE_HEIGHT):
-                a_rows = row_offsets(TILE_HEIGHT, i, height, depth)
-                places = grid(row_offsets(TILE_HEIGHT, i, height, width), cols)
+        for j in range(0, width, _DOT_WIDTH):
+            b_rows = row_offsets(_DOT_WIDTH, j, width, depth)
+            cols = row_offsets(_DOT_WIDTH, j, width, 1)
+            ahead = (j + _DOT_WIDTH) * depth + start
+            for i in range(0, height, _DOT_HEIGHT):
+                a_rows = row_offsets(_DOT_HEIGHT, i, height, depth)
+                places = grid(row_offsets(_DOT_HEIGHT, i, height, width), cols)
                 sums = zeros(out, places)
                 for k in range(start, stop, lanes):
+                    prefetch(b, ahead)
+                    ahead += prefetch_step
                     sums = add(sums, outer(load(a, a_rows, k), load(b, b_rows, k)))
                 if leftover and stop == whole_depth:
                     a_ends = last_lanes(load(a, a_rows, depth - lanes), leftover)

@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -13,8 +14,10 @@ from gnopt.curvature.source import Activation, Linearization, Source
 from gnopt.curvature.structure import Structure
 from gnopt.losses.roots import Root
 from gnopt.nn.network import Network
+from gnopt.sources.network_chain import Cut, cut_before_chain
 from gnopt.sources.network_layers import find_last_layer, find_layers, inputs_by_use, units_by_use
-from gnopt.sources.network_on_device import device_product
+from gnopt.sources.network_on_device import DeviceProduct
+from gnopt.sources.network_on_host import HostProduct
 from gnopt.sources.network_trace import NetworkTrace, trace_network
 
 
@@ -104,15 +107,33 @@ class _NetworkLinearization(Linearization):
             for layer in source.layers
             for slot in layer.slots
         }
-        self._device_product = None
-        if is_device(self._xp) and source.layers:
-            layout = source.network.layout
-            self._device_product = device_product(graph, values, self._derivative, source.layers, layout)
+        self._host_product: HostProduct | None = None
 
     def fused_product(self, directions: Array, root: Root) -> Array | None:
-        if self._device_product is None or len(directions) > 1:
+        if self._cut is None:
             return None
-        return self._device_product(directions[0], root)[None]
+        if is_device(self._xp):
+            return self._device_product(directions[0], root)[None] if len(directions) == 1 else None
+        if self._cut.trunk is not None:  # The trunk's work outweighs what the chain would save.
+            return None
+        if self._host_product is None or self._host_product.root is not root:
+            self._host_product = HostProduct(self._cut.chain, root)
+        return self._host_product(directions)
+
+    @cached_property
+    def _cut(self) -> Cut | None:
+        source = self._source
+        if not source.layers:
+            return None
+        graph = source.traced.graph
+        values = dict(zip(graph.inputs, source.network.named_parameters().values(), strict=True))
+        values |= {graph.operations[slot].operands[0]: x for slot, x in self._inputs.items()}
+        return cut_before_chain(graph, values, self._derivative, source.layers, source.network.layout)
+
+    @cached_property
+    def _device_product(self) -> DeviceProduct:
+        assert self._cut is not None
+        return DeviceProduct(self._cut)
 
     def push_forward(self, directions: Array) -> Array:
         by_name = self._source.network.layout.split(directions)

@@ -10,7 +10,7 @@ from gnopt.autodiff.primitives.elementwise import add, multiply
 from gnopt.autodiff.primitives.structure import reshape, stretch, stretch_stack, swap
 from gnopt.autodiff.tracer import Primitive, Tangents
 from gnopt.backend import Array, namespace
-from gnopt.kernels.products import product
+from gnopt.kernels.products import product, stacked_product
 
 
 def _matmul(a: Array, b: Array) -> Array:
@@ -18,8 +18,8 @@ def _matmul(a: Array, b: Array) -> Array:
     if b.ndim == 2 and (a.flags.c_contiguous or math.prod(a.shape[:-2]) == 1):
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return product(rows, b).reshape(*a.shape[:-1], b.shape[-1])
-    if a.ndim == 2 and b.shape[:-2] == (1,):
-        return product(a, b[0])[None]
+    if {a.ndim, b.ndim} == {2, 3}:
+        return stacked_product(a, b)
     return namespace(a, b).matmul(a, b)
 
 

@@ -1,12 +1,6 @@
 """K·v for the dense layers that end a network, with nothing but cuBLAS's products and a few fused kernels.
 
-A layer has the weight W, the inputs x and its activation's slope s, with a column for each sample. With dW
-and db from v, the tangents go forwards, meet the loss's Hessian H, and come back as cotangents g:
-
-    forwards     dx of the next layer = (dW·x + W·dx + db) ∘ s
-    at the end   g = (H·dx) ∘ s
-    backwards    g of the layer before = (Wᵀ·g) ∘ its s,    and K·v has g·xᵀ for W and Σₙ g for the bias.
-
+The formulas are those of ``kernels.chain``.
 A last layer with few outputs is too thin for cuBLAS, so one kernel takes each sample through it and back.
 """
 
@@ -17,24 +11,12 @@ from typing import NamedTuple
 import numpy as np
 
 from gnopt.backend import Array, namespace
+from gnopt.kernels.chain import Layer
 from gnopt.kernels.cuda.launch import blocks_for, launch, steps
 
 _MOST_OUTPUTS = 16
 _MOST_FEATURES = 1024
 """In ``turn_around``, one thread keeps a sample's outputs in registers, and goes through all its inputs."""
-
-
-class Layer(NamedTuple):
-    """``inputs`` are (features, samples). The ``slope`` is (units, samples) in C order, or None for 1.
-
-    The two spans say where the weight and the bias, if it is a parameter, lie in the flat vector.
-    """
-
-    weight: Array
-    inputs: Array
-    slope: Array | None
-    weight_span: slice
-    bias_span: slice | None
 
 
 class Hessian(NamedTuple):

@@ -1,0 +1,75 @@
+"""A perceptron's products skip its graph, so they are held against J, which does not."""
+
+import numpy as np
+import pytest
+
+import gnopt
+from gnopt import nn
+from gnopt.sources import network_on_host
+from tests.oracles import assert_close, mlp
+
+
+class Function(nn.Layer):
+    def __init__(self, function):
+        self.function = function
+
+    def apply(self, x, parameters):
+        return self.function(x)
+
+
+ENTRYWISE = {
+    "GELU": nn.GELU(),
+    "SiLU": Function(lambda x: x / (1 + np.exp(-x))),
+    "halved": Function(lambda x: x / 2),
+    "doubled": Function(lambda x: x + x),
+    "a gain for each unit": Function(lambda x: np.tanh(x) * np.arange(x.shape[1], dtype=x.dtype)),
+}
+
+
+@pytest.fixture
+def chains(monkeypatch):
+    """The number of layers in each chain that is multiplied."""
+    lengths = []
+    chain_product = network_on_host.chain_product
+
+    def counted(layers, *arguments):
+        lengths.append(len(layers))
+        return chain_product(layers, *arguments)
+
+    monkeypatch.setattr(network_on_host, "chain_product", counted)
+    return lengths
+
+
+def by_the_graph(K, V):
+    return K.jacobian.apply_transpose(K.jacobian.apply(V))
+
+
+@pytest.mark.parametrize("loss", ["squared", "cross_entropy"])
+@pytest.mark.parametrize("name", ENTRYWISE)
+def test_any_entrywise_function_stays_in_the_chain(name, loss, chains, rng):
+    net = nn.Sequential(nn.Dense(5, 2), ENTRYWISE[name], nn.Dense(2, 9), ENTRYWISE[name])
+    K = gnopt.gauss_newton(net, rng.standard_normal((40, 5)), loss)
+    V = rng.standard_normal((K.shape[0], 3))
+    assert_close(K @ V, by_the_graph(K, V))
+    assert set(chains) == {2}
+
+
+@pytest.mark.parametrize("function", [lambda x: x + x[:, ::-1], lambda x: x * x.sum(axis=1, keepdims=True)])
+def test_a_function_that_mixes_units_is_no_slope(function, chains, rng):
+    net = nn.Sequential(nn.Dense(5, 4), Function(function), nn.Dense(4, 3))
+    X = rng.standard_normal((40, 5))
+    K = gnopt.gauss_newton(net, X)
+    v = rng.standard_normal(K.shape[0])
+    assert_close(K @ v, by_the_graph(K, v[:, None])[:, 0])
+    assert not chains
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize("order", "CF")
+def test_products_that_are_large_enough_for_the_kernels(columns, order, rng):
+    net = mlp(200, 128, 3, 20, last=nn.Sigmoid)
+    X = rng.standard_normal((700, 200)) * (rng.random((700, 200)) < 0.2)
+    K = gnopt.gauss_newton(net, X)
+    V = np.asarray(rng.standard_normal((K.shape[0], columns)), order=order)
+    rows = rng.choice(K.shape[0], 60)
+    assert_close((K @ V)[rows], K.jacobian.columns(rows).T @ K.jacobian.apply(V))
