@@ -1,8 +1,9 @@
 """Index, solve and train with the Gauss-Newton matrix of a model, without storing it."""
 
 from gnopt import autodiff, kernels, losses, nn
+from gnopt.curvature.layer_grid import LayerGrid
 from gnopt.curvature.source import Linearization, Source
-from gnopt.curvature.structure import LayerGrid, Structure
+from gnopt.curvature.structure import Structure
 from gnopt.device import use_device
 from gnopt.errors import (
     BudgetError,

@@ -56,10 +56,14 @@ class Layout:
         dtype = np.result_type(*(working_dtype(array.dtype) for array in arrays))
         return namespace(*arrays).concatenate([array.astype(dtype, copy=False).ravel() for array in arrays])
 
+    def name_at(self, index: int) -> str:
+        """The name of the array that holds a flat index, counted from the start."""
+        return list(self.shapes)[bisect.bisect_right(self._starts, index) - 1]
+
     def locate(self, index: int) -> Position:
         """The layer, row and column of a flat index."""
         index = self.checked(index)
-        name = list(self.shapes)[bisect.bisect_right(self._starts, index) - 1]
+        name = self.name_at(index)
         layer = _layer_of(name)
         row, column = divmod(index - self.spans[name].start, self._width(name))
         column += self._first_columns(layer)[name]

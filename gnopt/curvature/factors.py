@@ -18,7 +18,7 @@ A parameter that is shared, or in no layer, is treated as a unit of its own: its
 and its input is 1. So the same formulas serve for every group of ``Structure.groups``.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import numpy as np
 
@@ -36,19 +36,25 @@ class Factors:
     """The inputs and sensitivities of every group, for some directions in each sample's outputs.
 
     The directions, or ``seeds``, are shaped (c, outputs, samples). For all of A they are the rows of L.
+    If only some ``groups`` will be asked for, the reverse pass stops at the lowest of those.
     """
 
-    def __init__(self, linearized: LinearizedBatch, seeds: Array) -> None:
+    def __init__(
+        self, linearized: LinearizedBatch, seeds: Array, groups: Container[int] | None = None
+    ) -> None:
         self.linearized = linearized
         self.model = linearized.model
         self.structure = linearized.model.structure
         self.xp = linearized.model.xp
         self._seeds = seeds
-        self._kept = self._carry_back(seeds)
+        layers = [
+            number for number in range(len(self.structure.layers)) if groups is None or number in groups
+        ]
+        self._kept = self._carry_back(seeds, layers)
 
-    def _carry_back(self, seeds: Array) -> dict[int, Array]:
-        """Return what is kept for each layer, shaped (c, samples, uses, units)."""
-        return self.linearized.sensitivities(seeds, list(range(len(self.structure.layers))))
+    def _carry_back(self, seeds: Array, layers: list[int]) -> dict[int, Array]:
+        """Return what is kept for these layers, shaped (c, samples, uses, units)."""
+        return self.linearized.sensitivities(seeds, layers)
 
     # The factors themselves
 

@@ -1,6 +1,7 @@
 """A = LJ for a model on one rank's samples: a panel for each batch, whose terms are summed."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,15 @@ import numpy as np
 from gnopt.backend import Array, Indices, is_device
 from gnopt.curvature.batches import Batch, Batches, BatchesInMemory
 from gnopt.curvature.factors import Factors
+from gnopt.curvature.kept.store import KeptRuns
 from gnopt.curvature.model import Model
 from gnopt.curvature.panel import Panel
-from gnopt.curvature.selection import sort_side
+from gnopt.curvature.selection import SortedBlocks
 from gnopt.curvature.snapshot import copy_for
 from gnopt.kernels.cuda import gram as cuda
-from gnopt.matrices.base import Costs, Request
+from gnopt.matrices.base import Costs, Request, unit_columns
 from gnopt.matrices.jacobian import Jacobian, KroneckerFactors, StackedJacobian
-from gnopt.threads import threaded_accumulate
+from gnopt.threads import threaded_accumulate, threaded_sum
 
 _FACTOR_SHARE = 1 / 3
 """Factors take at most this share of the budget. Every product needs activations, but only entries these."""
@@ -26,9 +28,19 @@ ENTRYWISE_COST = 60
 _PLAIN_ENTRY_COST = 1.5
 """For each sample, in a large block: one multiply-add, and a share of the coupling of the two units."""
 
+_GATHERING_COST = 30
+"""For each sample, to gather the factors of one column, however few entries it is then used for."""
+
+_FEW_INDICES = 256
+_FEW_PARTS = 4
+"""A request for up to so many indices, and at most this part of all, is taken for one of many such."""
+
 
 class ModelJacobian(StackedJacobian[Panel]):
-    """Panels keep their activations, and then their factors, as far as ``memory_budget`` bytes reach."""
+    """Panels keep their activations, and then their factors, as far as ``memory_budget`` bytes reach.
+
+    The first request for a few entries makes the ``KeptRuns``, which come before both in the budget.
+    """
 
     has_one_shape = True
     """Whether all samples of all ranks have the same shape, so that any of them can make a batch."""
@@ -39,23 +51,31 @@ class ModelJacobian(StackedJacobian[Panel]):
         self.memory_budget = 0 if data.is_streamed else memory_budget
         super().__init__(self._new_panels(), model.structure.size, model.dtype, model.xp)
         self.has_even_rows = model.wide_head is not None and model.loss.spreads_curvature
+        self._kept: KeptRuns | None = None
+        self._keep_within(self.memory_budget)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_kept": None}
 
     def _new_panels(self) -> list[Panel]:
+        return [Panel(self.model, self.data, number) for number in range(len(self.data))]
+
+    def _activation_bytes(self) -> list[int]:
+        """Return what each panel's linearisation takes."""
         model = self.model
         kept_per_sample = model.structure.activations
         if self.data.empty.inputs.dtype != model.dtype:  # The linearisation holds converted inputs too.
             kept_per_sample += int(np.prod(model.structure.sample_shape))
-        activation_bytes = kept_per_sample * model.dtype.itemsize
-        factor_bytes = model.factor_entries * model.dtype.itemsize
-        left_over = self.memory_budget - self.data.sample_count * activation_bytes
-        room_for_factors = min(left_over, _FACTOR_SHARE * self.memory_budget)
+        return [samples * kept_per_sample * model.dtype.itemsize for samples in self.data.sizes]
 
-        panels = []
-        for number, span in enumerate(self.data.spans):
-            keeps_activations = span.stop * activation_bytes <= self.memory_budget
-            keeps_factors = span.stop * factor_bytes <= room_for_factors
-            panels.append(Panel(model, self.data, number, keeps_activations, keeps_factors))
-        return panels
+    def _keep_within(self, budget: int) -> None:
+        """Tell the panels what to keep, so that it takes at most so many bytes."""
+        activation_bytes = self._activation_bytes()
+        factor_bytes = self.model.factor_entries * self.model.dtype.itemsize
+        room_for_factors = min(budget - sum(activation_bytes), _FACTOR_SHARE * self.memory_budget)
+        totals = itertools.accumulate(activation_bytes)
+        for panel, span, total in zip(self.panels, self.data.spans, totals, strict=True):
+            panel.keep(total <= budget, span.stop * factor_bytes <= room_for_factors)
 
     @property
     def most_rows(self) -> int:
@@ -66,17 +86,19 @@ class ModelJacobian(StackedJacobian[Panel]):
         """Return the rows for these batches of samples from any rank, which keep all that they compute."""
         batch = copy_for(self.model, Batch.joined(runs))
         data = BatchesInMemory([batch], batch[:0])
-        return Panel(self.model, data, 0, keeps_activations=True, keeps_factors=True)
+        panel = Panel(self.model, data, 0)
+        panel.keep(activations=True, factors=True)
+        return panel
 
     def costs(self, sample_count: int) -> Costs:
         """Return those of K on so many samples."""
         structure = self.model.structure
         # A product is a forward and a reverse pass, each with a multiply-add for every use of a weight.
-        in_layers = sum(2 * layer.uses * layer.grid.size for layer in structure.layers)
+        in_layers = sum(2 * layer.uses * layer.size for layer in structure.layers)
         product = in_layers + ENTRYWISE_COST * structure.activations
 
         # An entry of any parameter but a plain layer's is an inner product of whole columns.
-        plain = sum(layer.grid.size for layer in structure.layers if layer.is_plain)
+        plain = sum(layer.size for layer in structure.layers if layer.is_plain)
         share_of_others = (structure.size - plain) / structure.size
         entry = _PLAIN_ENTRY_COST + share_of_others * self.model.sensitivities_per_unit
         return Costs(sample_count * product, sample_count * entry)
@@ -98,34 +120,78 @@ class ModelJacobian(StackedJacobian[Panel]):
 
         return threaded_accumulate(add_panel, self.panels, zeros, np)[0].T
 
+    # Entries
+
     def gram_entries(self, requests: Sequence[Request]) -> Array:
-        model = self.model
-        if model.wide_head is None and cuda.takes(self.xp, model.sensitivities_per_unit, self.dtype):
-            return self._entries_on_device(requests)
+        if self._are_cheaper_by_products(requests):
+            return self._entries_by_products(requests)
+        asked = np.unique(np.concatenate([side for request in requests for side in request]))
+        if self._prefers_kept_factors():
+            return self._entries_of(self.panels, requests, asked)
 
-        # ``down`` is a block's rows and ``across`` its columns, each sorted by group and unit.
-        sides = []
+        are_few = len(asked) <= min(_FEW_INDICES, max(self.shape[1] // _FEW_PARTS, 2))
+        if self._kept is None and are_few and self.memory_budget and self.panels:
+            self._kept = self._new_kept_runs()
+        if self._kept is None:
+            return self._entries_of(self.panels, requests, asked)
+        entries, others = self._kept.gram_entries(requests, asked)
+        if others:
+            entries += self._entries_of(others, requests, asked)
+        return entries
+
+    def _prefers_kept_factors(self) -> bool:
+        """A wide head's factors give an entry without the outputs, and a GPU's give it in one launch."""
+        are_better = self.model.wide_head is not None or is_device(self.xp)
+        return are_better and all(panel.keeps_factors for panel in self.panels)
+
+    def _new_kept_runs(self) -> KeptRuns:
+        budget = self.memory_budget
+        spare = max(budget - sum(self._activation_bytes()), 0)
+        return KeptRuns(
+            self.model, self.panels, budget, spare, lambda taken: self._keep_within(budget - taken)
+        )
+
+    def _are_cheaper_by_products(self, requests: Sequence[Request]) -> bool:
+        """Return whether the blocks are a few long rows or columns of K."""
+        costs = self.costs(1)
+        by_factors = 0.0
         for rows, cols in requests:
-            down = sort_side(model.structure, rows)
-            across = down if rows is cols else sort_side(model.structure, cols)
-            sides.append((down, across))
+            by_factors += len(rows) * len(cols) * costs.entry + (len(rows) + len(cols)) * _GATHERING_COST
+        return len(_short_sides(requests)) * costs.product < by_factors
 
-        def add_terms(blocks: list[Array], factors: Factors) -> None:
-            for block, (down, across) in zip(blocks, sides, strict=True):
+    def _entries_by_products(self, requests: Sequence[Request]) -> Array:
+        blocks = [self.xp.empty((len(rows), len(cols)), self.dtype) for rows, cols in requests]
+        for index in _short_sides(requests):
+            column = self.gram_product(unit_columns(self.shape[1], index[None], self.dtype, self.xp))[:, 0]
+            for block, (rows, cols) in zip(blocks, requests, strict=True):
+                if len(rows) <= len(cols):
+                    block[np.flatnonzero(rows == index)] = column[cols]
+                else:
+                    block.T[np.flatnonzero(cols == index)] = column[rows]
+        return self.xp.concatenate([block.ravel() for block in blocks])
+
+    def _entries_of(self, panels: Sequence[Panel], requests: Sequence[Request], asked: Indices) -> Array:
+        """Return some panels' term. A forward pass for an index costs as much as a reverse one for a row."""
+        model = self.model
+        is_dearer_in_reverse = len(asked) < model.sensitivities_per_unit and not self._prefers_kept_factors()
+        if is_dearer_in_reverse and all(panel.has_room_for_columns(len(asked)) for panel in panels):
+            zero = self.xp.zeros(sum(len(rows) * len(cols) for rows, cols in requests), self.dtype)
+            return threaded_sum(lambda panel: panel.entries_by_tangents(requests, asked), panels, zero)
+        if model.wide_head is None and cuda.takes(self.xp, model.sensitivities_per_unit, self.dtype):
+            return self._entries_on_device(panels, requests)
+
+        blocks = SortedBlocks(model.structure, requests)
+
+        def add_terms(sums: list[Array], factors: Factors) -> None:
+            for block, (down, across) in zip(sums, blocks.sides, strict=True):
                 factors.add_block(block, down.selections, across.selections)
 
-        sorted_blocks = self._sum_over_samples(add_terms, [(len(rows), len(cols)) for rows, cols in requests])
-        entries = []
-        for block, (down, across) in zip(sorted_blocks, sides, strict=True):
-            if down is across:  # Only the upper triangle was added.
-                block = self.xp.where(self.xp.tri(len(block), dtype=bool), block.T, block)
-            as_requested = block[down.positions].take(self.xp.asarray(across.positions), axis=1)
-            entries.append(as_requested.ravel())
-        return self.xp.concatenate(entries)
+        sums = self._sum_over_samples(add_terms, blocks.shapes, panels=panels, groups=blocks.groups())
+        return blocks.as_requested(sums)
 
-    def _entries_on_device(self, requests: Sequence[Request]) -> Array:
+    def _entries_on_device(self, panels: Sequence[Panel], requests: Sequence[Request]) -> Array:
         indices = np.concatenate([side for request in requests for side in request])
-        places = self.model.structure.places[:, indices]
+        places = self.model.structure.locate(indices)
         shapes = np.array([(len(rows), len(cols)) for rows, cols in requests])
         is_symmetric = np.array([rows is cols for rows, cols in requests])
 
@@ -133,7 +199,9 @@ class ModelJacobian(StackedJacobian[Panel]):
             sums[0] += factors.entries_on_device(places, shapes, is_symmetric)
 
         count = int(shapes.prod(axis=1).sum())
-        return self._sum_over_samples(add_terms, [(count,)], whole_layers=True)[0]
+        return self._sum_over_samples(add_terms, [(count,)], whole_layers=True, panels=panels)[0]
+
+    # Forms of each layer's block
 
     def row_numbers(self) -> int:
         return sum(units + inputs for units, inputs in (grid.shape for grid in self.model.structure.groups))
@@ -175,14 +243,21 @@ class ModelJacobian(StackedJacobian[Panel]):
         add_terms: Callable[[list[Array], Factors], None],
         shapes: Sequence[tuple[int, ...]],
         whole_layers: bool = False,
+        panels: Sequence[Panel] | None = None,
+        groups: Container[int] | None = None,
     ) -> list[Array]:
-        """Return arrays of these shapes, to which ``add_terms`` has added every run of samples."""
+        """Return arrays of these shapes, to which ``add_terms`` has added the panels, by default all."""
 
         def zeros() -> list[Array]:
             return [self.xp.zeros(shape, self.dtype) for shape in shapes]
 
         def add_panel(sums: list[Array], panel: Panel) -> None:
-            for factors in panel.factors(whole_layers):
+            for factors in panel.factors(whole_layers, groups):
                 add_terms(sums, factors)
 
-        return threaded_accumulate(add_panel, self.panels, zeros, self.xp)
+        return threaded_accumulate(add_panel, self.panels if panels is None else panels, zeros, self.xp)
+
+
+def _short_sides(requests: Sequence[Request]) -> Indices:
+    """Return each index that is on the shorter side of a block, or among its rows if it is square."""
+    return np.unique(np.concatenate([min(request, key=len) for request in requests]))

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, namespace, panel_entries, read_only, tuned
+from gnopt.backend import Array, Indices, namespace, panel_entries, read_only, tuned
 from gnopt.curvature.batches import Batch
 from gnopt.curvature.source import Linearization, Source
 from gnopt.curvature.structure import Structure
 from gnopt.errors import InputError
 from gnopt.losses import CrossEntropy, Loss
 from gnopt.losses.standard import name_of
+from gnopt.matrices.base import unit_columns
 
 _MANY_OUTPUTS = 16
 """Up to here a reverse pass for each output is cheap, and entries take fewer steps than for a wide head."""
@@ -87,10 +88,10 @@ class Model:
     def wide_head(self) -> int | None:
         """The number of the last layer, if its outputs are so many that ``WideHeadFactors`` pay."""
         structure = self.structure
-        if structure.last_layer is None or not self.loss.has_diagonal_root or len(structure.free_parameters):
+        if structure.last_layer is None or not self.loss.has_diagonal_root or structure.free_count:
             return None
         is_only_layer = len(structure.layers) == 1
-        widens = structure.outputs > structure.layers[structure.last_layer].grid.shape[1]
+        widens = structure.outputs > structure.layers[structure.last_layer].shape[1]
         if structure.outputs > _MANY_OUTPUTS and (is_only_layer or widens):
             return structure.last_layer
         return None
@@ -134,6 +135,21 @@ class LinearizedBatch:
         """Return J·v for each row v of ``directions``."""
         tangents = self.linearization.push_forward(directions)
         return tangents.reshape(len(directions), self.samples, -1).swapaxes(1, 2)
+
+    def columns(self, parameters: Indices) -> Array:
+        """Return these columns of J."""
+        tangents = self.linearization.columns(parameters)
+        if tangents is None:
+            model = self.model
+            return self.push_forward(unit_columns(model.structure.size, parameters, model.dtype, model.xp).T)
+        return tangents.reshape(len(parameters), self.samples, -1).swapaxes(1, 2)
+
+    def rows_of_the_root(self, rows: slice) -> Array:
+        """Return some rows of each sample's L, shaped (rows, outputs, samples)."""
+        model = self.model
+        chosen = np.arange(*rows.indices(model.rows_per_sample))
+        unit_vectors = unit_columns(model.rows_per_sample, chosen, model.dtype, model.xp).T
+        return self.root.apply_transpose(unit_vectors[:, :, None].repeat(self.samples, axis=2))
 
     def pull_back(self, cotangents: Array) -> Array:
         """Return Jᵀ·g for each g, as rows."""

@@ -1,6 +1,6 @@
 """The rows of A for one batch: a few hundred samples, as many as one thread can work on in its cache."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,32 +8,39 @@ import numpy as np
 from gnopt.backend import Array, Indices, batches
 from gnopt.curvature.batches import Batch, Batches
 from gnopt.curvature.factors import Factors
+from gnopt.curvature.kept.links import LayerReader
 from gnopt.curvature.model import LinearizedBatch, Model
 from gnopt.curvature.selection import sort_side
+from gnopt.curvature.structure import Structure
 from gnopt.curvature.wide_head import WideHeadFactors
+from gnopt.matrices.base import Request
 from gnopt.matrices.jacobian import Jacobian
 from gnopt.matrices.rows import RowFactors, Rows
 
 _LIVE_TANGENTS = 8
 """``work_entries`` must hold this many of a pass's widest tangent, as several are alive at once."""
 
+_WHOLE_COLUMNS = 4
+"""Whole columns of J may take this many times ``work_entries``."""
+
 
 class Panel(Jacobian):
     """The rows for batch ``number`` of ``data``, sample by sample, with the rows of L fastest.
 
-    It keeps its linearisation, and its factors, only if the memory budget has room for them.
+    It keeps its linearisation, and its factors, only as far as it is told to ``keep`` them.
     """
 
-    def __init__(
-        self, model: Model, data: Batches, number: int, keeps_activations: bool, keeps_factors: bool
-    ) -> None:
+    suits_threads = True
+    """Whether several panels may be worked on at once."""
+
+    def __init__(self, model: Model, data: Batches, number: int) -> None:
         self.samples = data.sizes[number]
         super().__init__((self.samples * model.rows_per_sample, model.structure.size), model.dtype, model.xp)
         self.model = model
         self._data = data
         self._number = number
-        self._keeps_activations = keeps_activations
-        self._keeps_factors = keeps_factors
+        self.keeps_activations = False
+        self.keeps_factors = False
         self._linearized: LinearizedBatch | None = None
         self._factors: list[Factors] = []
 
@@ -41,9 +48,14 @@ class Panel(Jacobian):
         # The activations and sensitivities are far larger than the samples from which they follow.
         return vars(self) | {"_linearized": None, "_factors": []}
 
-    @property
-    def keeps_activations(self) -> bool:
-        return self._keeps_activations
+    def keep(self, activations: bool, factors: bool = False) -> None:
+        """Say what to keep from here on, and free the rest."""
+        self.keeps_activations = activations
+        self.keeps_factors = factors
+        if not activations:
+            self._linearized = None
+        if not factors:
+            self._factors = []
 
     @property
     def batch(self) -> Batch:
@@ -51,13 +63,13 @@ class Panel(Jacobian):
 
     def linearized(self) -> LinearizedBatch:
         linearized = self._linearized or LinearizedBatch(self.model, self.batch)
-        if self._keeps_activations:
+        if self.keeps_activations:
             self._linearized = linearized
         return linearized
 
     def outputs(self) -> Array:
         """Return the outputs: from the linearisation if that will be kept, and else from a plain pass."""
-        if self._keeps_activations:
+        if self.keeps_activations:
             return self.linearized().outputs
         return self.model.outputs(self.batch)
 
@@ -100,28 +112,49 @@ class Panel(Jacobian):
         widest_tangent = self.samples * self.model.structure.widest
         return batches(directions, self.model.work_entries // _LIVE_TANGENTS // widest_tangent)
 
+    # A few entries
+
+    def layers(self, linearized: LinearizedBatch) -> tuple[Structure, LayerReader]:
+        """Return the structure with this batch's layers, and what reads them."""
+        return self.model.structure, linearized.linearization
+
+    def entries_by_tangents(self, requests: Sequence[Request], asked: Indices) -> Array:
+        """Return ``gram_entries`` from a forward pass for each of the ``asked`` indices, which are sorted."""
+        linearized = self.linearized()
+        columns = linearized.root.apply(linearized.columns(asked)).reshape(len(asked), -1)
+        blocks = []
+        for rows, cols in requests:
+            left = columns[np.searchsorted(asked, rows)]
+            right = left if rows is cols else columns[np.searchsorted(asked, cols)]
+            blocks.append((left @ right.T).ravel())
+        return self.xp.concatenate(blocks)
+
+    def has_room_for_columns(self, count: int) -> bool:
+        return count * self.samples * self.model.structure.outputs <= _WHOLE_COLUMNS * self.model.work_entries
+
     # Columns, the diagonal and rows, from the factors
 
-    def factors(self, whole_layers: bool = False) -> Iterable[Factors]:
+    def factors(self, whole_layers: bool = False, groups: Container[int] | None = None) -> Iterable[Factors]:
         """Return the factors of successive runs of the samples, each small enough to hold.
 
-        With ``whole_layers``, each run also has room for all the columns of a shared layer.
+        With ``whole_layers``, each run also has room for all the columns of a shared layer. Factors that
+        are not kept have only these ``groups``, if any are given.
         """
         if whole_layers:
-            shared = [layer.grid.size for layer in self.model.structure.layers if not layer.is_plain]
+            shared = [layer.size for layer in self.model.structure.layers if not layer.is_plain]
             entries = self.model.sensitivities_per_unit * max(shared, default=0)
             if entries > self.model.factor_entries:
                 return self._new_factors(entries)
-        if self._keeps_factors and not self._factors:
+        if self.keeps_factors and not self._factors:
             self._factors = list(self._new_factors(self.model.factor_entries))
-        return self._factors or self._new_factors(self.model.factor_entries)
+        return self._factors or self._new_factors(self.model.factor_entries, groups)
 
     def columns(self, indices: Indices) -> Array:
         side = sort_side(self.model.structure, indices)
         destinations = np.argsort(side.positions)
         transposed = self.xp.empty((len(indices), self.shape[0]), self.dtype)
         first_row = 0
-        for factors in self.factors():
+        for factors in self.factors(groups={selection.group for selection in side.selections}):
             for selection in side.selections:
                 factors.columns(selection).write(transposed, destinations[selection.span], first_row)
             first_row += factors.linearized.samples * self.model.rows_per_sample
@@ -156,18 +189,13 @@ class Panel(Jacobian):
             parts.append(RowFactors(grid, sensitivities, factors.inputs(group).T[first_rows]))
         return Rows(parts, sample_of_row, self.shape[1])
 
-    def _new_factors(self, entries_per_sample: int) -> Iterator[Factors]:
+    def _new_factors(
+        self, entries_per_sample: int, groups: Container[int] | None = None
+    ) -> Iterator[Factors]:
         runs = batches(self.samples, self.model.work_entries // entries_per_sample)
         for run in runs:
             linearized = self.linearized() if len(runs) == 1 else LinearizedBatch(self.model, self.batch[run])
             if self.model.wide_head is None:
-                yield Factors(linearized, self._rows_of_the_root(linearized))
+                yield Factors(linearized, linearized.rows_of_the_root(slice(None)), groups)
             else:
-                yield WideHeadFactors(linearized, self.model.wide_head)
-
-    def _rows_of_the_root(self, linearized: LinearizedBatch) -> Array:
-        """Return each sample's L, shaped (rows, outputs, samples)."""
-        rows = self.model.rows_per_sample
-        identity = self.xp.eye(rows, dtype=self.dtype)[:, :, None]
-        identities = self.xp.broadcast_to(identity, (rows, rows, linearized.samples))
-        return linearized.root.apply_transpose(self.xp.ascontiguousarray(identities))
+                yield WideHeadFactors(linearized, self.model.wide_head, groups)

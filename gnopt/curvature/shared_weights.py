@@ -7,8 +7,8 @@ product of two factors, so the whole column is formed.
 import numpy as np
 
 from gnopt.backend import Array, Indices, namespace
+from gnopt.curvature.layer_grid import LayerGrid
 from gnopt.curvature.source import Linearization
-from gnopt.curvature.structure import LayerGrid
 
 
 def summed_over_uses(
@@ -19,7 +19,7 @@ def summed_over_uses(
     ``parameters`` are positions in the flattened grid. ``sensitivities`` is (k, samples, uses, units).
     """
     xp = namespace(sensitivities)
-    units, inputs = np.divmod(parameters, layer.grid.shape[1])
+    units, inputs = np.divmod(parameters, layer.shape[1])
     if layer.is_entrywise:
         values = linearization.layer_inputs(number, units)
         values[:, :, np.flatnonzero(inputs == layer.features)] = 1

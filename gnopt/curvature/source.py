@@ -13,6 +13,7 @@ import numpy as np
 
 from gnopt.autodiff.fingerprint import fingerprint
 from gnopt.backend import Array, Indices, namespace, read_only
+from gnopt.curvature.input_table import InputTable
 from gnopt.curvature.structure import Structure
 from gnopt.losses.roots import Root
 from gnopt.storage import array_digest
@@ -20,11 +21,15 @@ from gnopt.storage import array_digest
 PROBE_SAMPLES = 3
 """Enough to tell a batch from a single sample, and from an axis that happens to have length 2."""
 
+OUTPUTS = -1
+"""Stands for the model's outputs where a layer's number would."""
+
 
 class Linearization(ABC):
     """A model's ``outputs`` on n samples, of shape (n, *output_shape), and their Jacobian J.
 
-    Every method works on k directions at once. The last three are needed only by a source with layers.
+    Every method works on k directions at once. A source with layers also gives ``layer_inputs`` and
+    ``sensitivities``. The other methods only make entries cheaper.
     """
 
     outputs: Array
@@ -54,6 +59,25 @@ class Linearization(ABC):
 
     def sensitivities_before_last_layer(self, cotangents: Array, layers: Sequence[int]) -> list[Array]:
         """Return the same for cotangents of the last layer's inputs, of shape (k, n, features)."""
+        raise NotImplementedError
+
+    def columns(self, parameters: Indices) -> Array | None:
+        """Return these columns of J, as ``push_forward`` does, if there is a quicker way than that."""
+        return None
+
+    def input_table(self, layer: int) -> InputTable:
+        """Return a layer's inputs without repeats."""
+        return InputTable.of_uses(self.layer_inputs(layer))
+
+    def next_layer(self, layer: int) -> int | None:
+        """Return the plain layer through whose inputs alone this one acts, or ``OUTPUTS``, if that is known.
+
+        No other product with a layer's weights lies between the two.
+        """
+        return None
+
+    def sensitivities_from_next(self, cotangents: Array, layer: int) -> Array:
+        """Return a layer's sensitivities for cotangents of what ``next_layer`` takes, (k, n, features)."""
         raise NotImplementedError
 
 

@@ -8,35 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from gnopt.backend import Indices
-
-
-@dataclass(frozen=True, eq=False)
-class LayerGrid:
-    """The parameters of a layer that computes unit i as Σⱼ weight[i, j]·input[j], plus perhaps a bias.
-
-    ``grid[i, j]`` is the flat index of weight[i, j], for each j below ``features``. A bias is one more
-    column, whose input is 1.
-
-    ``uses`` counts how often the layer is applied to one sample: once for each position of a convolution or
-    each token of a sequence, and again wherever its weights are tied.
-
-    If the layer ``is_entrywise``, as a normalisation's scale and shift are, it has one feature, of which
-    each unit has a value of its own.
-    """
-
-    grid: Indices
-    features: int
-    uses: int = 1
-    is_entrywise: bool = False
-
-    @property
-    def units(self) -> int:
-        return len(self.grid)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether each of its columns of A is one sensitivity times one input, with no sum over uses."""
-        return self.uses == 1 and not self.is_entrywise
+from gnopt.curvature.layer_grid import LayerGrid, Stretch
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,12 +38,14 @@ class Structure:
         """The number of one sample's outputs."""
         return math.prod(self.output_shape)
 
+    @property
+    def free_count(self) -> int:
+        return self.size - sum(layer.size for layer in self.layers)
+
     @cached_property
     def free_parameters(self) -> Indices:
-        is_free = np.ones(self.size, bool)
-        for layer in self.layers:
-            is_free[layer.grid] = False
-        return np.flatnonzero(is_free)
+        gaps = [part for group, part in self._stretches if group == len(self.layers)]
+        return np.concatenate([np.arange(0), *(gap.start + np.arange(gap.length) for gap in gaps)])
 
     @cached_property
     def groups(self) -> list[Indices]:
@@ -88,11 +62,42 @@ class Structure:
     def is_plain(self, group: int) -> bool:
         return group < len(self.layers) and self.layers[group].is_plain
 
+    def locate(self, indices: Indices) -> Indices:
+        """Return the group, the unit and the input of each of these parameters, as three rows."""
+        table = self._stretch_table
+        found = np.searchsorted(table[1], indices, side="right") - 1
+        groups, starts, _, offsets, widths, first_columns = table[:, found]
+        units, inputs = np.divmod(indices - starts + offsets, widths)
+        inputs += first_columns
+
+        is_plain, grid_widths = self._group_table[:, groups]
+        in_flat_grid = units * grid_widths + inputs
+        return np.stack([groups, np.where(is_plain, units, in_flat_grid), np.where(is_plain, inputs, 0)])
+
     @cached_property
-    def places(self) -> Indices:
-        """For each parameter, its group, its unit and its input, as three rows."""
-        places = np.empty((3, self.size), np.intp)
-        for number, grid in enumerate(self.groups):
-            places[0, grid] = number
-            places[1:, grid] = np.indices(grid.shape)
-        return places
+    def _stretches(self) -> list[tuple[int, Stretch]]:
+        """All the parameters in order, each stretch with its group. What the layers leave out is free."""
+        in_layers = [(number, part) for number, layer in enumerate(self.layers) for part in layer.stretches()]
+        in_layers.sort(key=lambda pair: pair[1].start)
+        past_the_end = (len(self.layers), Stretch(self.size, 0))
+
+        stretches = []
+        covered = 0
+        free_count = 0
+        for group, stretch in [*in_layers, past_the_end]:
+            gap = stretch.start - covered
+            stretches += [(len(self.layers), Stretch(covered, gap, free_count)), (group, stretch)]
+            free_count += gap
+            covered = stretch.start + stretch.length
+        return [(group, stretch) for group, stretch in stretches if stretch.length]
+
+    @cached_property
+    def _stretch_table(self) -> Indices:
+        """A row for the groups of the stretches, and one for each of their fields."""
+        return np.array([(group, *stretch) for group, stretch in self._stretches]).T.copy()
+
+    @cached_property
+    def _group_table(self) -> Indices:
+        """Whether each group is plain, and the width of its layer's grid."""
+        of_layers = [(layer.is_plain, layer.shape[1]) for layer in self.layers]
+        return np.array([*of_layers, (False, 1)]).T

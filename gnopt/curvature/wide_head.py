@@ -10,6 +10,8 @@ are an entrywise function, with slopes D, of W·h, where W is the head's weight 
 So a lower unit keeps m and WᵀCW·m: twice as many numbers as h has, instead of one for each output.
 """
 
+from collections.abc import Container
+
 import numpy as np
 
 from gnopt.backend import Array, Indices
@@ -25,13 +27,13 @@ from gnopt.losses.standard import name_of
 class WideHeadFactors(Factors):
     """Gives the same results as ``Factors`` does for the rows of L."""
 
-    def __init__(self, linearized: LinearizedBatch, head: int) -> None:
+    def __init__(self, linearized: LinearizedBatch, head: int, groups: Container[int] | None = None) -> None:
         model = linearized.model
         layer = model.structure.layers[head]
         root = _diagonal_root(linearized)
         self._head = head
         self._width = layer.features
-        self._weight = model.parameters[layer.grid[:, : layer.features]]
+        self._weight = layer.weight(model.parameters)
 
         ones = model.xp.ones((1, layer.units, linearized.samples), model.dtype)
         self._slopes = linearized.sensitivities(ones, [head])[head][0, :, 0].T
@@ -40,11 +42,11 @@ class WideHeadFactors(Factors):
         self._rank_one = None
         if root.probabilities is not None:
             self._rank_one = root.weights * root.probabilities**0.5 * self._slopes
-        super().__init__(linearized, ones)
+        super().__init__(linearized, ones, groups)
 
-    def _carry_back(self, seeds: Array) -> dict[int, Array]:
+    def _carry_back(self, seeds: Array, layers: list[int]) -> dict[int, Array]:
         """Carry back the rows of I, which give m, and then the rows of WᵀCW."""
-        lower = [number for number in range(len(self.structure.layers)) if number != self._head]
+        lower = [number for number in layers if number != self._head]
         if not lower:
             return {}
         identity = self.xp.eye(self._width, dtype=self.model.dtype)

@@ -10,12 +10,21 @@ import numpy as np
 
 from gnopt.autodiff.linear import linearize
 from gnopt.backend import Array, Indices, is_device, namespace
-from gnopt.curvature.source import Activation, Linearization, Source
+from gnopt.curvature.input_table import InputTable
+from gnopt.curvature.source import OUTPUTS, Activation, Linearization, Source
 from gnopt.curvature.structure import Structure
 from gnopt.losses.roots import Root
 from gnopt.nn.network import Network
 from gnopt.sources.network_chain import Cut, cut_before_chain
-from gnopt.sources.network_layers import find_last_layer, find_layers, inputs_by_use, units_by_use
+from gnopt.sources.network_columns import pushed_from, tangent_of_result
+from gnopt.sources.network_layers import (
+    find_last_layer,
+    find_layers,
+    find_next_layer,
+    input_table,
+    inputs_by_use,
+    units_by_use,
+)
 from gnopt.sources.network_on_device import DeviceProduct
 from gnopt.sources.network_on_host import HostProduct
 from gnopt.sources.network_trace import NetworkTrace, trace_network
@@ -157,6 +166,52 @@ class _NetworkLinearization(Linearization):
         assert self._source.last_layer is not None
         last_slot = self._source.layers[self._source.last_layer].slots[0]
         return self._carried_back(cotangents, self._operations[last_slot].operands[0], layers)
+
+    def columns(self, parameters: Indices) -> Array | None:
+        if self._derivative.witness is not None:
+            return None
+        dtype = self._source.parameters.dtype
+        starts = map(self._starts_of_column, parameters.tolist())
+        return self._xp.concatenate(
+            [pushed_from(self._derivative.graph, each, dtype, self._xp) for each in starts]
+        )
+
+    def _starts_of_column(self, parameter: int) -> dict[int, Array]:
+        """Return the first tangents that a parameter gives, by their slots in the derivative."""
+        source = self._source
+        layout = source.network.layout
+        for layer in source.layers:
+            place = layer.parameters.place_of(parameter)
+            if place is not None and not layer.parameters.is_entrywise:
+                return {
+                    self._derivative.tangent_slots[slot]: tangent_of_result(
+                        self._operations[slot], layer, self._inputs[slot], *place
+                    )
+                    for slot in layer.slots
+                    if slot in self._derivative.tangent_slots
+                }
+        name = layout.name_at(parameter)
+        tangent = self._xp.zeros((1, *layout.shapes[name]), source.parameters.dtype)
+        tangent.reshape(-1)[parameter - layout.spans[name].start] = 1
+        return {self._derivative.graph.inputs[list(layout.shapes).index(name)]: tangent}
+
+    def input_table(self, layer: int) -> InputTable:
+        found = self._source.layers[layer]
+        if len(found.slots) > 1:
+            return super().input_table(layer)
+        return input_table(self._operations[found.slots[0]], found, self._inputs[found.slots[0]])
+
+    def next_layer(self, layer: int) -> int | None:
+        return find_next_layer(self._source.traced.graph, self._source.layers, layer)
+
+    def sensitivities_from_next(self, cotangents: Array, layer: int) -> Array:
+        following = self.next_layer(layer)
+        assert following is not None
+        start = self._output_slot
+        if following != OUTPUTS:
+            start = self._operations[self._source.layers[following].slots[0]].operands[0]
+        shaped = cotangents.reshape(len(cotangents), *self._operations[start].shape)
+        return self._carried_back(shaped, start, [layer])[0]
 
     def _carried_back(self, cotangents: Array, start: int, numbers: Sequence[int]) -> list[Array]:
         layers = [self._source.layers[number] for number in numbers]

@@ -70,7 +70,7 @@ def _is_own_dense_layer(graph: Graph, layer: GraphLayer, tangent_slots: dict[int
     operation = graph.operations[layer.slots[0]]
     if len(layer.slots) > 1 or operation.primitive is not dense or len(operation.shape) != 2:
         return False
-    has_own_bias = layer.parameters.grid.shape[1] > layer.parameters.features
+    has_own_bias = layer.parameters.shape[1] > layer.parameters.features
     has_fixed_bias = tangent_slots.keys().isdisjoint(operation.operands[2:])
     return layer.slots[0] in tangent_slots and (has_own_bias or has_fixed_bias)
 

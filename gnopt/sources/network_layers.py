@@ -10,7 +10,9 @@ from gnopt.autodiff.graph import Graph, Operation
 from gnopt.autodiff.primitives.images import conv2d
 from gnopt.autodiff.primitives.products import dense, scale_shift
 from gnopt.backend import Array, Indices
-from gnopt.curvature.structure import LayerGrid
+from gnopt.curvature.input_table import InputTable
+from gnopt.curvature.layer_grid import LayerGrid, LayerOfArrays
+from gnopt.curvature.source import OUTPUTS
 from gnopt.kernels.patches import patches
 from gnopt.kernels.windows import window_over
 from gnopt.layout import Layout
@@ -31,7 +33,7 @@ class GraphLayer(NamedTuple):
 def find_layers(traced: NetworkTrace, layout: Layout) -> list[GraphLayer]:
     """Return the layers whose weight is a parameter that nothing else uses, and whose inputs are samples."""
     graph = traced.graph
-    indices = dict(zip(graph.inputs, layout.split(np.arange(layout.size)).values(), strict=True))
+    names = dict(zip(graph.inputs, layout.shapes, strict=True))
     users: dict[int, list[int]] = defaultdict(list)
     slots_by_parameters = defaultdict(list)
     for slot in sorted(graph.live_slots(graph.outputs)):
@@ -44,23 +46,54 @@ def find_layers(traced: NetworkTrace, layout: Layout) -> list[GraphLayer]:
     layers = []
     for operands, slots in slots_by_parameters.items():
         # A bias that is frozen, or used elsewhere too, stays out of the layer.
-        own = [k for k in operands if k in indices and users[k] == slots and k not in graph.outputs]
+        own = [k for k in operands if k in names and users[k] == slots and k not in graph.outputs]
         uses = [graph.operations[slot] for slot in slots]
         is_by_sample = all(traced.has_a_row_for_each_sample(use.operands[0]) for use in uses)
         is_of_one_kind = all(use.primitive is uses[0].primitive for use in uses)
         if own[:1] == [operands[0]] and is_by_sample and is_of_one_kind:
-            arrays = [indices[k] for k in own]
-            layers.append(GraphLayer(_grid(arrays, uses), arrays[0].shape, slots))
+            weight_shape = layout.shapes[names[own[0]]]
+            starts = [layout.spans[names[k]].start for k in own]
+            layers.append(GraphLayer(_grid(weight_shape, starts, uses), weight_shape, slots))
     return layers
 
 
-def _grid(arrays: list[Indices], uses: list[Operation]) -> LayerGrid:
-    weight = arrays[0]
+def _grid(weight_shape: tuple[int, ...], starts: list[int], uses: list[Operation]) -> LayerGrid:
+    """``starts`` has the first flat index of the weight, and of the bias if there is one."""
+    weights = math.prod(weight_shape)
     is_entrywise = uses[0].primitive is scale_shift
-    units = weight.size if is_entrywise else len(weight)
-    grid = np.hstack([array.reshape(units, -1) for array in arrays])
+    units = weights if is_entrywise else weight_shape[0]
     use_count = sum(math.prod(use.shape) for use in uses) // units
-    return LayerGrid(grid, weight.size // units, use_count, is_entrywise)
+    return LayerOfArrays(units, weights // units, *starts, uses=use_count, is_entrywise=is_entrywise)
+
+
+def find_next_layer(graph: Graph, layers: list[GraphLayer], number: int) -> int | None:
+    """Return what ``Linearization.next_layer`` does."""
+    if len(layers[number].slots) > 1:
+        return None
+    products = {}
+    for other, layer in enumerate(layers):
+        if not layer.parameters.is_entrywise:
+            products |= dict.fromkeys(layer.slots, other)
+
+    # Walk on from the layer, and see where the walk meets products with weights, or the outputs.
+    reached = set(layers[number].slots)
+    ends = set()
+    for slot in sorted(graph.live_slots(graph.outputs)):
+        operands = graph.operations[slot].operands
+        if reached.isdisjoint(operands):
+            continue
+        if slot not in products:
+            reached.add(slot)
+            continue
+        is_plain_dense = (
+            layers[products[slot]].parameters.is_plain and graph.operations[slot].primitive is dense
+        )
+        if not is_plain_dense or not reached.isdisjoint(operands[1:]):
+            return None
+        ends.add(products[slot])
+    if graph.outputs[0] in reached:
+        ends.add(OUTPUTS)
+    return ends.pop() if len(ends) == 1 else None
 
 
 def find_last_layer(graph: Graph, layers: list[GraphLayer]) -> int | None:
@@ -96,6 +129,14 @@ def inputs_by_use(operation: Operation, layer: GraphLayer, x: Array, features: I
     else:
         by_use = units_by_use(operation, layer, x[None])[0]
     return by_use if features is None else by_use.swapaxes(1, 2)[:, features].swapaxes(1, 2)
+
+
+def input_table(operation: Operation, layer: GraphLayer, x: Array) -> InputTable:
+    """Return one operation's input x, in which a convolution's patches are not repeated."""
+    if operation.primitive is not conv2d:
+        return InputTable.of_uses(inputs_by_use(operation, layer, x, None))
+    window = window_over(x.shape[2:], layer.weight_shape[2:], **operation.params)
+    return InputTable.of_patches(x, window.size, window.stride, window.padding, dilation=(1, 1))
 
 
 def units_by_use(operation: Operation, layer: GraphLayer, values: Array) -> Array:

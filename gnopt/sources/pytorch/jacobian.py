@@ -3,6 +3,7 @@
 PyTorch has threads of its own, and a large module's vectors are too long for each thread to have its sums.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,7 +16,7 @@ from gnopt.curvature.panel import Panel
 from gnopt.curvature.snapshot import copy_for
 from gnopt.errors import BudgetError
 from gnopt.matrices.base import TILE, Costs, Request
-from gnopt.matrices.jacobian import Jacobian, KroneckerFactors, StackedJacobian
+from gnopt.matrices.jacobian import Jacobian, KroneckerFactors
 from gnopt.matrices.rows import Rows
 from gnopt.sources.pytorch.copying import shared_tensor
 from gnopt.sources.pytorch.entries.grids import RowsOnGrids
@@ -51,15 +52,19 @@ class ModuleJacobian(ModelJacobian):
 
     def _new_panels(self) -> list[Panel]:
         panels: list[Panel] = []
-        kept_bytes = 0
         for number, sample_shape in enumerate(self.data.sample_shapes):
-            structure = self.source.structure(sample_shape)
-            kept_bytes += self.data.sizes[number] * structure.activations * self.model.dtype.itemsize
-            model = replace(self.model, structure=structure)
-            panels.append(
-                ModulePanel(model, self.data, number, kept_bytes <= self.memory_budget, self._grids)
-            )
+            model = replace(self.model, structure=self.source.structure(sample_shape))
+            panels.append(ModulePanel(model, self.data, number, self._grids))
         return panels
+
+    def _activation_bytes(self) -> list[int]:
+        return [
+            panel.samples * panel.model.structure.activations * self.dtype.itemsize for panel in self.panels
+        ]
+
+    def _keep_within(self, budget: int) -> None:
+        for panel, total in zip(self.panels, itertools.accumulate(self._activation_bytes()), strict=True):
+            panel.keep(total <= budget)
 
     @property
     def most_rows(self) -> int:
@@ -92,8 +97,14 @@ class ModuleJacobian(ModelJacobian):
         return rows.T
 
     def gram_entries(self, requests: Sequence[Request]) -> Array:
-        # The plain sum over panels, since these have none of the factors that a network's route needs.
-        return StackedJacobian.gram_entries(self, requests)
+        self.source.require_unchanged()
+        return super().gram_entries(requests)
+
+    def _entries_of(self, panels: Sequence[Panel], requests: Sequence[Request], asked: Indices) -> Array:
+        entries = self._zeros(sum(len(rows) * len(cols) for rows, cols in requests))
+        for panel in panels:
+            entries += panel.gram_entries(requests)
+        return entries
 
     def gram_diagonal(self) -> Array:
         self._require_few_passes(min(self._most_rows, TANGENT_PASSES * self.shape[1]), "K's diagonal")

@@ -7,12 +7,12 @@ from v, gives J·v. With both graphs kept, neither product runs the module again
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 
-from gnopt.backend import Array, namespace
+from gnopt.backend import Array, Indices, namespace
 from gnopt.curvature.arguments import Arguments
 from gnopt.curvature.source import Linearization
 from gnopt.errors import InputError
@@ -34,6 +34,14 @@ class Shortcuts:
 
     vectorizing: bool = True
     forward_mode: bool = True
+    single_columns: bool = True
+
+
+class _Recording(NamedTuple):
+    """A backward pass from ``seed``, and where it reaches each parameter, by that one's number."""
+
+    seed: Any
+    edges: dict[int, Any]
 
 
 class TorchLinearization(Linearization):
@@ -48,15 +56,40 @@ class TorchLinearization(Linearization):
         self.outputs = as_array(result.to(parameters[0].dtype))
         self.layout = layout
         self._shortcuts = shortcuts
-        self._seed: Any = None
-        self._edges: dict[int, Any] = {}
+        self._recording: _Recording | None = None
 
     def push_forward(self, directions: Array) -> Array:
-        pieces = list(self.layout.split(shared_tensor(directions)).values())
+        pieces = dict(enumerate(self.layout.split(shared_tensor(directions)).values()))
         with exact_arithmetic():
-            if self._seed is None:
-                return as_array(self._first_tangents(pieces))
-            return as_array(self._tangents(pieces, self._seed))
+            if self._recording is not None:
+                return as_array(self._tangents(pieces, self._recording))
+            recording, gradients = self._recorded(list(pieces))
+            backward = sum(values @ pieces[k][0].reshape(-1) for k, values in gradients.items())
+            bound = sum(values.norm() * pieces[k][0].norm() for k, values in gradients.items())
+            del gradients
+            tangents = self._tangents(pieces, recording)
+            _require_transposes(recording.seed, tangents[0], backward, bound)
+            self._recording = recording
+            return as_array(tangents)
+
+    def columns(self, parameters: Indices) -> Array:
+        """Each pass starts at its own parameter. Only these are recorded, unless a product came first."""
+        names = list(self.layout.shapes)
+        places = []
+        for index in parameters.tolist():
+            name = self.layout.name_at(index)
+            places.append((names.index(name), index - self.layout.spans[name].start))
+
+        with exact_arithmetic():
+            if self._recording is not None:
+                return as_array(self._unit_tangents(places, self._recording))
+            recording, gradients = self._recorded(sorted({number for number, _ in places}))
+            backward = sum(gradients[k][place] for k, place in places if k in gradients)
+            bound = sum(gradients[k].norm() for k, _ in places if k in gradients)
+            del gradients
+            columns = self._unit_tangents(places, recording)
+            _require_transposes(recording.seed, columns.sum(0), backward, bound)
+            return as_array(columns)
 
     def pull_back(self, cotangents: Array) -> Array:
         rows = namespace(self.outputs).zeros((len(cotangents), self.layout.size), self.outputs.dtype)
@@ -80,45 +113,48 @@ class TorchLinearization(Linearization):
         with exact_arithmetic():
             return self.for_each(lambda g: backward_pass([self.result], places, [g]), [cotangents])
 
-    def _first_tangents(self, pieces: list[Any]) -> Any:
-        """Record the backward pass, and check on the first direction that PyTorch can follow all of it."""
+    def _recorded(self, numbers: list[int]) -> tuple[_Recording, dict[int, Any]]:
+        """Record a backward pass to these parameters. Return it, and the flat gradients that it found."""
         generator = torch.Generator().manual_seed(0)
         seed = torch.randn(self.result.shape, generator=generator).to(self.result).requires_grad_()
-        gradients = [None] * len(pieces)
+        found = [None] * len(numbers)
         if self.result.requires_grad:
             with direct_tangents(self.result):
-                gradients = backward_pass([self.result], self.parameters, [seed], create_graph=True)
-        backward = bound = 0.0
-        self._edges = {}
-        for number, (gradient, piece) in enumerate(zip(gradients, pieces, strict=True)):
+                places = [self.parameters[number] for number in numbers]
+                found = backward_pass([self.result], places, [seed], create_graph=True)
+        edges = {}
+        gradients = {}
+        for number, gradient in zip(numbers, found, strict=True):
             if gradient is None:
                 continue
-            values = gradient.detach().reshape(-1)
-            backward += values @ piece[0].reshape(-1)
-            bound += values.norm() * piece[0].norm()
+            gradients[number] = gradient.detach().reshape(-1)
             if gradient.requires_grad:  # An edge keeps the graph, without the memory of a gradient.
-                self._edges[number] = get_gradient_edge(gradient)
-        del gradients
+                edges[number] = get_gradient_edge(gradient)
+        return _Recording(seed, edges), gradients
 
-        tangents = self._tangents(pieces, seed)
-        terms = seed.detach() * tangents[0]
-        if abs(terms.sum() - backward) > _TRANSPOSE_RTOL * terms.abs().sum() + _ROUNDINGS * bound:
-            raise InputError(
-                "PyTorch cannot differentiate the module twice: part of its backward pass leaves the graph, "
-                "as a custom autograd.Function or a hook may"
-            )
-        self._seed = seed
-        return tangents
+    def _unit_tangents(self, places: list[tuple[int, int]], recording: _Recording) -> Any:
+        """Return J's column for each parameter's number and flat place in it."""
+        columns = []
+        for number, place in places:
+            parameter = self.parameters[number]
+            direction = parameter.new_zeros((1, *parameter.shape))
+            direction.view(-1)[place] = 1
+            columns.append(self._tangents({number: direction}, recording))
+        return torch.cat(columns)
 
-    def _tangents(self, pieces: list[Any], seed: Any) -> Any:
-        edges = list(self._edges.values())
+    def _tangents(self, pieces: dict[int, Any], recording: _Recording) -> Any:
+        """Return J·v for k directions, from their ``pieces`` for some parameters. The others' are zero."""
+        seed = recording.seed
+        numbers = [number for number in pieces if number in recording.edges]
+        edges = [recording.edges[number] for number in numbers]
         tangents = None
         if edges:
-            used = [pieces[number] for number in self._edges]
+            used = [pieces[number] for number in numbers]
             (tangents,) = self.for_each(lambda *direction: backward_pass(edges, [seed], direction), used)
+        any_piece = next(iter(pieces.values()))
         if tangents is None:
-            return pieces[0].new_zeros((len(pieces[0]), *seed.shape))
-        return tangents.to(pieces[0].dtype)
+            return any_piece.new_zeros((len(any_piece), *seed.shape))
+        return tangents.to(any_piece.dtype)
 
     def for_each(self, function: Callable[..., list[Any]], stacks: Sequence[Any]) -> list[Any]:
         """Return the function's results for each k along the first axis of the stacks, stacked likewise."""
@@ -133,6 +169,16 @@ class TorchLinearization(Linearization):
         if count == 1:
             return [None if value is None else value[None] for value in results[0]]
         return [None if values[0] is None else torch.stack(values) for values in zip(*results, strict=True)]
+
+
+def _require_transposes(seed: Any, tangent: Any, backward: Any, bound: Any) -> None:
+    """Refuse a recorded pass unless gᵀ(Jv) is ``backward``, which is (Jᵀg)ᵀv. ``bound`` is ‖Jᵀg‖·‖v‖."""
+    terms = seed.detach() * tangent
+    if abs(terms.sum() - backward) > _TRANSPOSE_RTOL * terms.abs().sum() + _ROUNDINGS * bound:
+        raise InputError(
+            "PyTorch cannot differentiate the module twice: part of its backward pass leaves the graph, "
+            "as a custom autograd.Function or a hook may"
+        )
 
 
 def _vectorized(function: Callable[..., list[Any]], stacks: Sequence[Any]) -> list[Any]:

@@ -1,9 +1,9 @@
 """The rows of A for one batch of a module, and the choice between the routes to its entries.
 
 Work is counted in forward passes of the batch. A backward pass for one row of L costs about one, and gives
-that row of every sample in any columns. J·v costs two, and gives one column. A product with K costs four. So
-a classifier's entries come from the rows of L, and those of a language model, which has a row for each token
-of its vocabulary at each position, come from a product for each column.
+that row of every sample in any columns. One column of J costs at most one, and a product with K four. So a
+few entries come from their columns, and a classifier's larger blocks from the rows of L. Those of a language
+model, which has a row for each token of its vocabulary at each position, come from a product for each column.
 """
 
 from collections.abc import Iterator, Sequence
@@ -14,13 +14,16 @@ import torch
 
 from gnopt.backend import Array, Indices, batches
 from gnopt.curvature.batches import Batches
+from gnopt.curvature.kept.links import LayerReader
 from gnopt.curvature.model import LinearizedBatch, Model
 from gnopt.curvature.panel import Panel
+from gnopt.curvature.structure import Structure
 from gnopt.errors import InputError
 from gnopt.matrices.base import Request, unit_columns
 from gnopt.matrices.rows import RowFactors, Rows
 from gnopt.sources.pytorch.copying import shared_tensor
 from gnopt.sources.pytorch.entries.grids import Grid, RowsOnGrids
+from gnopt.sources.pytorch.entries.reader import ModuleLayers
 from gnopt.sources.pytorch.entries.sample_gradients import SampleGradients, by_parameter
 from gnopt.sources.pytorch.linearization import TorchLinearization
 from gnopt.sources.pytorch.source import TorchSource
@@ -36,14 +39,17 @@ _WORK_FACTOR = 4
 """Directions go together until their arrays take this many times ``work_entries``. PyTorch's overhead for
 each operation is far higher than NumPy's, and outweighs a cache miss."""
 
+_ALWAYS_HELD = 2
+"""A product holds as many arrays of the outputs' size as so many columns do."""
+
 
 class ModulePanel(Panel):
     """``model`` has the structure of this batch. The rows go sample by sample, with those of L fastest."""
 
-    def __init__(
-        self, model: Model, data: Batches, number: int, keeps_activations: bool, grids: Sequence[Grid]
-    ) -> None:
-        super().__init__(model, data, number, keeps_activations, keeps_factors=False)
+    suits_threads = False
+
+    def __init__(self, model: Model, data: Batches, number: int, grids: Sequence[Grid]) -> None:
+        super().__init__(model, data, number)
         assert isinstance(model.source, TorchSource)
         self.source = model.source
         self._grids = grids
@@ -52,6 +58,11 @@ class ModulePanel(Panel):
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_gradients": None}
+
+    def keep(self, activations: bool, factors: bool = False) -> None:
+        super().keep(activations)
+        if not activations:
+            self._gradients = None
 
     # Products
 
@@ -63,7 +74,7 @@ class ModulePanel(Panel):
     def add_gram_product(self, rows: Array, vectors: Array) -> None:
         """Add (AᵀA·V)ᵀ to the rows."""
         shortcuts = self.source.shortcuts
-        if not self._keeps_activations and len(rows) == 1 and shortcuts.forward_mode:
+        if not self.keeps_activations and len(rows) == 1 and shortcuts.forward_mode:
             try:
                 return self._add_by_forward_mode(rows, vectors[:, 0])
             except (InputError, NotImplementedError):
@@ -88,13 +99,27 @@ class ModulePanel(Panel):
 
     # Entries
 
+    def layers(self, linearized: LinearizedBatch) -> tuple[Structure, LayerReader]:
+        reader = ModuleLayers(self._gradients_of(linearized), self.model.structure)
+        return reader.structure, reader
+
     def gram_entries(self, requests: Sequence[Request]) -> Array:
-        by_products = [min(request, key=len) for request in requests]
-        if self.model.rows_per_sample > PRODUCT_PASSES * len(np.unique(np.concatenate(by_products))):
+        indices = np.unique(np.concatenate([side for request in requests for side in request]))
+        short_sides = np.unique(np.concatenate([min(request, key=len) for request in requests]))
+        passes_by_products = PRODUCT_PASSES * len(short_sides)
+        passes_by_rows = self.model.rows_per_sample
+
+        shortcuts = self.source.shortcuts
+        has_room = len(indices) <= _ALWAYS_HELD or self.has_room_for_columns(len(indices))
+        if len(indices) < min(passes_by_products, passes_by_rows) and has_room and shortcuts.single_columns:
+            try:
+                return self.entries_by_tangents(requests, indices)
+            except InputError:  # The rows of L need no second derivative.
+                shortcuts.single_columns = False
+        if passes_by_products < passes_by_rows:
             blocks = [self._block_by_products(rows, cols) for rows, cols in requests]
             return self.xp.concatenate([block.ravel() for block in blocks])
 
-        indices = np.unique(np.concatenate([side for request in requests for side in request]))
         places = []
         sums = []
         for request in requests:
@@ -200,7 +225,7 @@ class ModulePanel(Panel):
     def _with_gradients(self) -> tuple[LinearizedBatch, SampleGradients]:
         linearized = self.linearized()
         gradients = self._gradients or self._gradients_of(linearized)
-        if self._keeps_activations:
+        if self.keeps_activations:
             self._gradients = gradients
         return linearized, gradients
 
@@ -210,14 +235,8 @@ class ModulePanel(Panel):
 
     def _cotangents(self, linearized: LinearizedBatch, entries: int) -> Iterator[tuple[slice, Any]]:
         """Yield some rows of L, and those of every sample as cotangents. Each needs room for ``entries``."""
-        count = self.model.rows_per_sample
-        for part in self._passes(count, entries):
-            unit_vectors = unit_columns(count, np.arange(part.start, part.stop), self.dtype, self.xp).T
-            for_each_sample = unit_vectors[:, :, None].repeat(self.samples, axis=2)
-            yield (
-                part,
-                shared_tensor(linearized.like_outputs(linearized.root.apply_transpose(for_each_sample))),
-            )
+        for part in self._passes(self.model.rows_per_sample, entries):
+            yield part, shared_tensor(linearized.like_outputs(linearized.rows_of_the_root(part)))
 
     # Rows
 
