@@ -6,6 +6,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from gnopt import nn
+from gnopt.backend import to_host
 
 LOSSES = ["squared", "cross_entropy", "binary_cross_entropy"]
 
@@ -94,6 +95,20 @@ def assert_matches(K, dense, rng, tolerance=1e-10):
         rtol=0,
         atol=100 * scale,
     )
+
+
+def assert_small_blocks_match(K, dense, rng, tolerance=1e-10):
+    """An entry for each named parameter, and blocks of a few of them, agree with the dense matrix."""
+    order = len(dense)
+    chosen = [int(rng.choice(K.indices_of(name))) for name in K.layout]
+    requests = [([i], [j]) for i, j in zip(chosen, rng.permutation(chosen), strict=True)]
+    some = rng.integers(order, size=12)
+    requests += [(some, some), (some[:3], chosen), (np.arange(min(order, 30)), some)]
+    for rows, cols in requests:
+        block = to_host(K.block(rows, cols))
+        np.testing.assert_allclose(
+            block, dense[np.ix_(rows, cols)], rtol=0, atol=tolerance * abs(dense).max()
+        )
 
 
 def mlp(*widths, activation=nn.ReLU, bias=True, last=None, seed=0, dtype=np.float64):

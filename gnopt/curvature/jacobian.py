@@ -28,7 +28,13 @@ ENTRYWISE_COST = 60
 _PLAIN_ENTRY_COST = 1.5
 """For each sample, in a large block: one multiply-add, and a share of the coupling of the two units."""
 
-_GATHERING_COST = 30
+_REVERSE_SHARE = 1 / 4
+"""The part of a product that one reverse pass to the layers' units takes."""
+
+_MOST_PRODUCTS = 32
+"""Rows of K come from one product at a time. More of them are quicker as a block."""
+
+_GATHERING_COST = 100
 """For each sample, to gather the factors of one column, however few entries it is then used for."""
 
 _FEW_INDICES = 256
@@ -153,11 +159,17 @@ class ModelJacobian(StackedJacobian[Panel]):
 
     def _are_cheaper_by_products(self, requests: Sequence[Request]) -> bool:
         """Return whether the blocks are a few long rows or columns of K."""
+        products = len(_short_sides(requests))
+        longest = max(len(side) for request in requests for side in request)
+        if products > _MOST_PRODUCTS or longest <= _FEW_INDICES:
+            return False
         costs = self.costs(1)
         by_factors = 0.0
+        if self._kept is None and not all(panel.keeps_factors for panel in self.panels):
+            by_factors = self.model.sensitivities_per_unit * _REVERSE_SHARE * costs.product
         for rows, cols in requests:
             by_factors += len(rows) * len(cols) * costs.entry + (len(rows) + len(cols)) * _GATHERING_COST
-        return len(_short_sides(requests)) * costs.product < by_factors
+        return products * costs.product < by_factors
 
     def _entries_by_products(self, requests: Sequence[Request]) -> Array:
         blocks = [self.xp.empty((len(rows), len(cols)), self.dtype) for rows, cols in requests]

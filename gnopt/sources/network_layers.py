@@ -70,7 +70,7 @@ def find_next_layer(graph: Graph, layers: list[GraphLayer], number: int) -> int 
     """Return what ``Linearization.next_layer`` does."""
     if len(layers[number].slots) > 1:
         return None
-    products = {}
+    products: dict[int, int] = {}
     for other, layer in enumerate(layers):
         if not layer.parameters.is_entrywise:
             products |= dict.fromkeys(layer.slots, other)

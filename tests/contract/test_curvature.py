@@ -6,8 +6,16 @@ import pytest
 import gnopt
 from gnopt import nn
 from tests.contract.checks import assert_close, fetched
-from tests.nn.networks import NETWORKS
-from tests.oracles import LOSSES, dense_gauss_newton, dense_jacobian, forward, mlp, targets_for
+from tests.nn.networks import IMAGE_NETWORKS, NETWORKS
+from tests.oracles import (
+    LOSSES,
+    assert_small_blocks_match,
+    dense_gauss_newton,
+    dense_jacobian,
+    forward,
+    mlp,
+    targets_for,
+)
 
 
 def assert_matches(K, dense, xp, rng, tolerance=1e-10):
@@ -58,6 +66,17 @@ def test_many_samples_and_several_tiles(dtype, samples, budget, xp, rng, monkeyp
     assert_matches(
         K, dense_gauss_newton(net, X, "cross_entropy"), xp, rng, 1e-5 if dtype == np.float32 else 1e-10
     )
+
+
+@pytest.mark.parametrize("memory_budget", [40_000, 0])
+@pytest.mark.parametrize("name", ["pooled", "averaged"])
+def test_small_blocks_without_room_for_the_factors(name, memory_budget, xp, rng, monkeypatch):
+    monkeypatch.setattr("gnopt.curvature.kept.plan._LINK_BYTES", -(1 << 30))
+    net = IMAGE_NETWORKS[name]
+    X = rng.standard_normal((12, 2, 6, 6))
+    K = gnopt.gauss_newton(net, xp.asarray(X), "cross_entropy", memory_budget=memory_budget)
+    assert_small_blocks_match(K, gnopt.gauss_newton(net, X, "cross_entropy") @ np.eye(K.shape[0]), rng)
+    assert (K.jacobian._kept is not None) == (memory_budget > 0)
 
 
 def test_a_sample_of_the_data_is_that_of_the_host(xp, rng):

@@ -7,7 +7,7 @@ import pytest
 
 import gnopt
 from gnopt.matrices.jacobian import KroneckerFactors
-from tests.oracles import assert_close
+from tests.oracles import assert_close, assert_small_blocks_match
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -52,6 +52,14 @@ def test_single_entries_of_every_parameter(make, rng, monkeypatch):
     monkeypatch.setattr("gnopt.sources.pytorch.entries.layers._GATHERING_COST", 0)
     model, data, dense = case(make)
     assert_close(gnopt.gauss_newton(model, data, "cross_entropy").in_float64()[:, :], dense)
+
+
+@every_model
+def test_small_blocks_through_every_link(make, rng, monkeypatch):
+    """A tiny layer would keep its sensitivities, even if it has a link."""
+    monkeypatch.setattr("gnopt.curvature.kept.plan._LINK_BYTES", -(1 << 30))
+    model, data, dense = case(make)
+    assert_small_blocks_match(gnopt.gauss_newton(model, data, "cross_entropy").in_float64(), dense, rng)
 
 
 @every_model

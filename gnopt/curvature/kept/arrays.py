@@ -1,7 +1,7 @@
 """Compact arrays whose last axis runs over the samples of several panels, and from which rows are taken."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -46,7 +46,7 @@ class Bits:
 class Apart:
     """The panels' arrays as they are: views of the samples themselves, or ``WithoutZeros``."""
 
-    def __init__(self, pieces: Sequence[Array]) -> None:
+    def __init__(self, pieces: Sequence[Any]) -> None:
         self._pieces = pieces
 
     def take(self, rows: Indices | slice, span: Span) -> Array:
@@ -73,12 +73,12 @@ class WithoutZeros:
         return matrix
 
 
-def stored_bytes(piece: Array) -> int:
+def stored_bytes(piece: Array | WithoutZeros) -> int:
     """Return the bytes that one panel's array will take."""
     if is_for_bits(piece):
-        return piece.size // 8
+        return int(piece.nbytes) // 8
     return int(piece.nbytes)
 
 
-def is_for_bits(piece: Array) -> bool:
+def is_for_bits(piece: Array | WithoutZeros) -> bool:
     return isinstance(piece, np.ndarray) and piece.dtype == bool

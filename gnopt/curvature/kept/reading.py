@@ -32,7 +32,7 @@ class Piece:
 
     samples: int
     factors: dict[int, Array] = field(default_factory=dict)
-    inputs: dict[int, Array] = field(default_factory=dict)
+    inputs: dict[int, Array | WithoutZeros] = field(default_factory=dict)
     borrowed: set[int] = field(default_factory=set)
     feeds: dict[int, Indices] = field(default_factory=dict)
     root: Root | None = None
@@ -52,7 +52,7 @@ class Reading:
         self._batch = panel.batch
         self._linearized = panel.linearized()
         self._structure, self._reader = panel.layers(self._linearized)
-        layers = [(layer.shape, layer.uses, *layer.stretches()[:1]) for layer in self._structure.layers]
+        layers = [(layer.uses, layer.is_entrywise, *layer.stretches()) for layer in self._structure.layers]
         self.signature = (self._structure.sample_shape, *layers)
 
     def plan(self, room: Room) -> Plan:

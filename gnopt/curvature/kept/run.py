@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -33,10 +34,10 @@ class Run:
             self.factors[number] = Bits(arrays) if all(map(is_for_bits, arrays)) else Joined(arrays)
         self.inputs: dict[int, Stored] = {}
         for number in plan.places:
-            arrays = [piece.inputs[number] for piece in pieces]
+            inputs: list[Any] = [piece.inputs[number] for piece in pieces]
             is_borrowed = any(number in piece.borrowed for piece in pieces)
-            is_sparse = any(isinstance(array, WithoutZeros) for array in arrays)
-            self.inputs[number] = Apart(arrays) if is_borrowed or is_sparse else Joined(arrays)
+            is_sparse = any(isinstance(array, WithoutZeros) for array in inputs)
+            self.inputs[number] = Apart(inputs) if is_borrowed or is_sparse else Joined(inputs)
 
     def parts(self, most_samples: int) -> list["Part"]:
         """Return the run in parts of whole panels, with at most so many samples unless a panel has more."""

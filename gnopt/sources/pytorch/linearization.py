@@ -122,8 +122,8 @@ class TorchLinearization(Linearization):
             with direct_tangents(self.result):
                 places = [self.parameters[number] for number in numbers]
                 found = backward_pass([self.result], places, [seed], create_graph=True)
-        edges = {}
-        gradients = {}
+        edges: dict[int, Any] = {}
+        gradients: dict[int, Any] = {}
         for number, gradient in zip(numbers, found, strict=True):
             if gradient is None:
                 continue

@@ -163,6 +163,7 @@ class ModuleLayers:
         """Return k arrays that are shaped like a use's result as (k, samples, uses, units)."""
         layer = use.layer
         if isinstance(layer, Entrywise):
+            values = values.reshape(len(values), *layer.whole)
             unit_axes = [1 + axis for axis, size in enumerate(layer.shape) if size != 1]
         else:
             unit_axes = [values.ndim - 1 if isinstance(layer, Dense) else 2]
