@@ -12,7 +12,7 @@ from gnopt.curvature.kept.arrays import Apart, Bits, Joined, Span, Stored, Witho
 from gnopt.curvature.kept.plan import Form, Plan
 from gnopt.curvature.kept.reading import Piece
 from gnopt.curvature.model import Model
-from gnopt.curvature.selection import Selection, SortedSide
+from gnopt.curvature.selection import Selection
 from gnopt.curvature.source import OUTPUTS
 from gnopt.kernels.gram import Columns
 
@@ -61,22 +61,15 @@ class Part:
         self._xp = run.model.xp
         self._samples = span.samples.stop - span.samples.start
 
-    def columns(self, side: SortedSide) -> Columns:
-        """Return the columns of A for one side of a block, in its sorted order."""
-        sensitivities = []
-        inputs = []
-        for selection in side.selections:
-            if self._layers[selection.group].is_plain:
-                sensitivities.append(self._sensitivities(selection.group, selection.units))
-                inputs.append(self._inputs(selection.group, selection.inputs, selection.inputs)[:, 0])
-            else:
-                sensitivities.append(self._summed_over_uses(selection))
-                inputs.append(self._xp.ones((len(selection.inputs), self._samples), self._model.dtype))
-        starts = [selection.span.start + selection.starts[:-1] for selection in side.selections]
-        starts.append(np.array([len(side.positions)]))
-        return Columns(
-            self._xp.concatenate(sensitivities), self._xp.concatenate(inputs), np.concatenate(starts)
-        )
+    def columns(self, selection: Selection) -> Columns:
+        """Return the selected columns of A, in factored form."""
+        if self._layers[selection.group].is_plain:
+            sensitivities = self._sensitivities(selection.group, selection.units)
+            inputs = self._inputs(selection.group, selection.inputs, selection.inputs)[:, 0]
+        else:
+            sensitivities = self._summed_over_uses(selection)
+            inputs = self._xp.ones((len(selection.inputs), self._samples), self._model.dtype)
+        return Columns(sensitivities, inputs, selection.starts)
 
     def _factors(self, number: int, rows: Indices | slice) -> Array:
         return self._run.factors[number].take(rows, self._span)

@@ -14,7 +14,7 @@ from gnopt.curvature.model import Model
 from gnopt.curvature.panel import Panel
 from gnopt.curvature.selection import SortedBlocks
 from gnopt.curvature.source import OUTPUTS
-from gnopt.kernels.gram import add_inner_products
+from gnopt.kernels.gram import add_block
 from gnopt.matrices.base import Request
 from gnopt.threads import threaded_accumulate, threaded_map
 
@@ -142,8 +142,8 @@ def _entries(blocks: SortedBlocks, parts: list[Part], dtype: Any, xp: Any) -> Ar
 
     def add_part(sums: list[Array], part: Part) -> None:
         for block, (down, across) in zip(sums, blocks.sides, strict=True):
-            left = part.columns(down)
-            right = left if down is across else part.columns(across)
-            add_inner_products(block, left, right, upper_only=down is across)
+            left = list(map(part.columns, down.selections))
+            right = left if down is across else list(map(part.columns, across.selections))
+            add_block(block, left, right)
 
     return blocks.as_requested(threaded_accumulate(add_part, parts, zeros, xp))
