@@ -270,15 +270,6 @@ def tensor_cores(xp: Any, enabled: bool) -> Iterator[None]:
         cublas.setMathMode(handle, usual_mode)
 
 
-def product_with_repeated_rows(a: Array, b: Array, rows: Array, run_starts: Indices) -> Array:
-    """Return ``a.T @ b[rows]``, where ``rows`` is 0, …, 0, 1, …, 1, … with runs from ``run_starts``."""
-    if len(run_starts) == len(a):
-        return a.T @ b
-    if on_device(a):  # CuPy's reduceat takes differences of running sums, which cancel.
-        return a.T @ b[rows]
-    return np.add.reduceat(a, run_starts).T @ b
-
-
 def keeps_layout(compute: Callable[..., Array]) -> Callable[..., Array]:
     """Let an entrywise function of transposed matrices give a transposed result. NumPy does so by itself."""
 

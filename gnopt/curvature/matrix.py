@@ -21,6 +21,9 @@ from gnopt.matrices.whole_jacobian import WholeJacobian
 from gnopt.storage import row_keys
 from gnopt.tensors import like
 
+_ROUGH_OUTPUTS = 1e-4
+"""Outputs that float32 gets wrong by more than this share have lost half of its digits to cancellation."""
+
 
 class GaussNewton(GramMatrix):
     """K for a model on its samples. It is only a matrix: the samples and the loss are its ``objective``'s."""
@@ -101,6 +104,15 @@ class GaussNewton(GramMatrix):
         dealt = dealt_to_panels(self.jacobian.data, places, self.jacobian.most_rows, self.comm)
         return {number: partial(self.jacobian.panel_for, runs) for number, runs in dealt.items()}
 
+    def rough_twin(self) -> GramMatrix | None:
+        if self.dtype == np.float32 or not self.objective.model.source.narrows_to_float32:
+            return super().rough_twin()
+        with self.comm.together():
+            survives = _survives_float32(self.objective)
+        if not all(self.comm.gather(survives)):
+            return None
+        return GaussNewton(self.objective.in_float32())
+
     def _in_float64(self) -> "GaussNewton":
         twin = self._like(self.objective.in_float64())
         # It stands for the same stored weights, so a store of either is a store of both.
@@ -109,6 +121,19 @@ class GaussNewton(GramMatrix):
 
     def _like(self, objective: Objective) -> "GaussNewton":
         return GaussNewton(objective)
+
+
+def _survives_float32(objective: Objective) -> bool:
+    """Return whether float32 gives the outputs of this rank's first batch. Raw timestamps would not."""
+    if abs(objective.parameters).max() > np.finfo(np.float32).max:
+        return False
+    if not objective.data.sample_count:
+        return True
+    model = objective.model
+    batch = objective.data[0]
+    exact = model.outputs(batch)
+    rounded = model.with_parameters(model.parameters.astype(np.float32)).outputs(batch)
+    return bool(abs(rounded - exact).max() <= _ROUGH_OUTPUTS * abs(exact).max())
 
 
 class SampledGaussNewton(GaussNewton):

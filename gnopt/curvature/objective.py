@@ -166,8 +166,15 @@ class Objective:
 
     def in_float64(self) -> "Objective":
         """Return the objective at the same values, under float64 arithmetic."""
+        return self._astype(np.float64)
+
+    def in_float32(self) -> "Objective":
+        """Return the objective with its parameters rounded to float32, and under that arithmetic."""
+        return self._astype(np.float32)
+
+    def _astype(self, dtype: Any) -> "Objective":
         return self._like(
-            self.model.with_parameters(self.parameters.astype(np.float64)), self.data, self.sample_count
+            self.model.with_parameters(self.parameters.astype(dtype)), self.data, self.sample_count
         )
 
     def with_loss(self, loss: Loss, data: Batches) -> "Objective":

@@ -101,6 +101,9 @@ class Source(ABC):
     rounding = float(np.finfo(np.float64).eps)
     """The relative rounding of its outputs when its parameters are float64."""
 
+    narrows_to_float32 = False
+    """Whether ``solve`` should iterate on a float32 copy of a float64 model, because that is quicker."""
+
     @abstractmethod
     def with_parameters(self, parameters: Array) -> Self:
         """Return the same model at other parameters, which it may keep, of either dtype."""

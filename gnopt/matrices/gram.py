@@ -54,6 +54,12 @@ class GramMatrix(Matrix):
             start = stop
         return tiles
 
+    def rough_twin(self) -> "GramMatrix | None":
+        """Return K under float32 arithmetic, for a solver's iterations; or None if that is no quicker."""
+        if self.dtype == np.float32:
+            return self
+        return None
+
     def _in_float64(self) -> "GramMatrix":
         twin = self._copy_with_dtype(np.float64)
         twin.jacobian = self.jacobian.astype(np.float64)

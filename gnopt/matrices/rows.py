@@ -11,8 +11,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from gnopt.backend import Array, Indices, batches, dots, namespace, product_with_repeated_rows
+from gnopt.backend import Array, Indices, batches, dots, namespace, on_device
+from gnopt.kernels.products import product
 
 _VECTORS_AT_ONCE = 16
 """Each vector of a product needs a temporary of rows × units numbers, so only this many go together."""
@@ -111,7 +113,7 @@ class Rows:
             for run in batches(count, _VECTORS_AT_ONCE):
                 # Each vector, as a matrix W on the grid, gives a row the entry gᵀWx.
                 W = vectors[:, run].T[:, grid].reshape(-1, features)
-                Wx = (inputs @ W.T).reshape(len(inputs), -1, units)
+                Wx = product(inputs, W.T).reshape(len(inputs), -1, units)
                 result[:, run] += dots(Wx[self._placed_samples], outputs[:, None], -1)
         return result
 
@@ -119,14 +121,23 @@ class Rows:
         """Bᵀ·U, of shape (p, k), for U of shape (r, k)."""
         count = vectors.shape[1]
         result = namespace(vectors).zeros((count, self.width), vectors.dtype)
-        first_rows = np.flatnonzero(np.diff(self.samples, prepend=-1))
         for grid, outputs, inputs in self._placed_factors:
             for run in batches(count, _VECTORS_AT_ONCE):
                 # On the grid, each vector u gives Σ over rows of u·g ⊗ x.
                 weighted = (vectors[:, run, None] * outputs[:, None, :]).reshape(len(self), -1)
-                sums = product_with_repeated_rows(weighted, inputs, self._placed_samples, first_rows)
+                sums = self._summed_over_rows(weighted, inputs)
                 result[run, grid] = sums.reshape(-1, *grid.shape)
         return result.T
+
+    def _summed_over_rows(self, outputs: Array, inputs: Array) -> Array:
+        """Σ over rows of the outer product of the row's outputs and its sample's inputs."""
+        if len(inputs) == len(self):
+            return product(outputs.T, inputs)
+        if on_device(outputs):  # CuPy's reduceat takes differences of running sums, which cancel.
+            return outputs.T @ inputs[self._placed_samples]
+        first_rows = np.flatnonzero(np.diff(self.samples, prepend=-1, append=len(inputs)))
+        rows_of_samples = csr_array((np.ones(len(self), outputs.dtype), np.arange(len(self)), first_rows))
+        return product((rows_of_samples @ outputs).T, inputs)
 
     def inner_products(self, other: "Rows") -> Array:
         """B·Cᵀ = Σ over grids of (outputs·outputsᵀ) ∘ (inputs·inputsᵀ), without forming B or C."""

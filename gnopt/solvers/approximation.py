@@ -199,6 +199,10 @@ class Approximation(PickledByValue, ABC):
                 return self.apply_inverse(residuals)
         return self.apply_inverse(residuals)
 
+    def inverse_for_iterations(self, is_rough: bool) -> Callable[[Array], Array]:
+        """Return the quickest ``precondition`` for many calls. If ``is_rough``, it may round to float32."""
+        return self.precondition
+
     def sample(self, count: int = 1, *, seed: int = 0, inverse: bool = False) -> Array:
         """``count`` columns drawn from N(0, P), or from N(0, P⁻¹) if ``inverse``."""
         with self.matrix.comm.validating() as same:

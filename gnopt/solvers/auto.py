@@ -30,9 +30,9 @@ from gnopt.solvers.hierarchical.compression import DEFAULT_NUMBERS, has_no_limit
 from gnopt.solvers.hierarchical.method import HIERARCHICAL
 from gnopt.solvers.kronecker import DIAGONAL, KRONECKER, UNITS
 from gnopt.solvers.low_rank import DEFAULT_RANK, LOW_RANK
-from gnopt.solvers.rows import ALL_ROWS, SAMPLED
+from gnopt.solvers.rows import ALL_ROWS, SAMPLED, SampledRows
 from gnopt.solvers.switching import TYPICAL_ITERATIONS, Candidate, iteration_work
-from gnopt.solvers.woodbury import Woodbury, affordable_rank
+from gnopt.solvers.woodbury import affordable_rank
 
 _NUMBER_BYTES = 8
 """Preconditioners are stored in float64."""
@@ -105,6 +105,7 @@ class _Problem:
     damping: float
     settings: Settings
     columns: int
+    sampled: SampledRows
 
     def candidate(self, method: Method, reason: str, rank: int | None = None) -> Candidate:
         """Return the method as a candidate, at the user's rank unless another is given."""
@@ -125,9 +126,11 @@ class _Problem:
         return method.budget(self.K, self.settings)
 
 
-def candidates(K: Matrix, damping: float, settings: Settings, columns: int) -> Iterator[Candidate]:
-    """Yield the preconditioners to try in turn, for this many right-hand sides."""
-    problem = _Problem(K, damping, replace(settings, is_automatic=True), columns)
+def candidates(
+    K: Matrix, damping: float, settings: Settings, columns: int, sampled: SampledRows = SAMPLED
+) -> Iterator[Candidate]:
+    """Yield the preconditioners to try in turn, for this many right-hand sides, with ``sampled`` for rows."""
+    problem = _Problem(K, damping, replace(settings, is_automatic=True), columns, sampled)
     exact = min(_exact_candidates(problem), key=lambda candidate: candidate.setup, default=None)
     if exact is None:
         yield from _iterative_candidates(problem)
@@ -204,7 +207,7 @@ def _iterative_candidates(problem: _Problem) -> Iterator[Candidate]:
         yield from _hierarchy(problem, "the cheaper preconditioners were too weak")
     elif has_layers and K.costs.entry * K.shape[0] > _DEAR_COLUMN * K.costs.product:  # A large module.
         if affordable_rank(problem.budget(SAMPLED), rows.row_numbers(K)) >= _USEFUL_RANK:
-            yield problem.candidate(SAMPLED, "K's columns are dear, and the Jacobian's rows are not")
+            yield problem.candidate(problem.sampled, "K's columns are dear, and the Jacobian's rows are not")
     elif K.has_entries:  # Such as a kernel matrix, or a stored Jacobian.
         yield from _low_ranks(problem, [problem.settings.rank_or(DEFAULT_RANK)])
         yield from _hierarchy(problem, "K is far from low rank")
@@ -289,7 +292,9 @@ def _network_candidates(problem: _Problem) -> Iterator[Candidate]:
 
     # More right-hand sides repay a larger sample.
     size = rows.sample_size(K, problem.settings, rows.SETUP_PRODUCTS * problem.columns**0.5)
-    choice = _ChoiceByPilot(K, problem.damping, replace(problem.settings, rank=size), layerwise)
+    choice = _ChoiceByPilot(
+        K, problem.damping, replace(problem.settings, rank=size), problem.sampled, layerwise
+    )
     yield problem.candidate(choice, "a pilot sample of the Jacobian's rows favoured it", size)
     if choice.accepted_pilot is None:
         return
@@ -324,14 +329,15 @@ class _ChoiceByPilot(Method):
     K: Matrix
     damping: float
     settings: Settings
+    sampled: SampledRows
     layerwise: Candidate | None
 
     @cached_property
-    def accepted_pilot(self) -> Woodbury | None:
+    def accepted_pilot(self) -> rows.Pilot | None:
         """The pilot sample, drawn at the first need; or None if it favours the layerwise form."""
-        pilot = rows.pilot_sample(self.K, self.damping, self.settings)
-        unexplained = pilot.floor  # What stands for the part of K that the sample misses.
-        mean_squared_row = pilot.trace / pilot.rank
+        pilot = self.sampled.pilot(self.K, self.damping, self.settings)
+        unexplained = pilot.P.floor  # What stands for the part of K that the sample misses.
+        mean_squared_row = pilot.P.trace / pilot.P.rank
         tolerated = max(_UNEXPLAINED_SHARE * mean_squared_row, _HARMLESS_FLOOR * self.damping)
         if unexplained > tolerated and self.layerwise is not None:
             return None

@@ -12,6 +12,7 @@ Golub and Van Loan, "Matrix Computations", 2013, for the block algorithm.
 Higham, "Accuracy and Stability of Numerical Algorithms", 2002, for its rounding.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,6 +31,9 @@ FACTOR_ROUNDING = 16 * float(np.finfo(np.float64).eps)
 
 _PIVOT_ROUNDING = 1e-15
 """A pivot is wrong by up to about this share of its diagonal entry, times the order."""
+
+_LARGEST_DIRECT_INVERSE = 4096
+"""Up to this order, the work on the zeros takes a GPU about a millisecond, and is not worth more launches."""
 
 _ROUNDING_PROBES = 16
 """They give the sum within about a third, and only its order of magnitude matters."""
@@ -162,6 +166,16 @@ class Cholesky:
         """Return (LLᵀ)⁻¹·b."""
         return self.solve_whitened(self.whiten(b))
 
+    def solve_by_products(self) -> Callable[[Array], Array]:
+        """Return a ``solve`` that multiplies by L⁻¹ and L⁻ᵀ, at the price of forming L⁻¹ first.
+
+        A GPU does a triangular solve step after step, several times as slowly as a product.
+        """
+        if self._comm.size > 1:
+            return self.solve
+        inverse = inverse_of_lower(self._packed)
+        return lambda b: inverse.T @ (inverse @ b)
+
     def solve_whitened(self, x: Array) -> Array:
         """Return L⁻ᵀ·x. With ranks, x is overwritten."""
         L = self._packed
@@ -274,6 +288,30 @@ class Cholesky:
             panel += added[..., band.rows, band.rows.stop :]
         panel -= band_rows[..., earlier] @ below[..., earlier].mT
         below[..., band.rows] = solve_lower(band_rows[..., band.rows], panel).mT
+
+
+def inverse_of_lower(lower: Array) -> Array:
+    """Return L⁻¹, reading only the lower triangle of L.
+
+    Of L = [[A, 0], [C, D]] it is [[A⁻¹, 0], [−D⁻¹·C·A⁻¹, D⁻¹]]. That saves most of the work on the zeros.
+    """
+    xp = namespace(lower)
+    inverse = xp.zeros_like(lower)
+
+    def fill(start: int, stop: int) -> None:
+        whole = slice(start, stop)
+        if stop - start <= _LARGEST_DIRECT_INVERSE:
+            inverse[whole, whole] = solve_lower(lower[whole, whole], xp.eye(stop - start, dtype=lower.dtype))
+            return
+        middle = (start + stop) // 2
+        fill(start, middle)
+        fill(middle, stop)
+        first = slice(start, middle)
+        second = slice(middle, stop)
+        inverse[second, first] = -(inverse[second, second] @ (lower[second, first] @ inverse[first, first]))
+
+    fill(0, len(lower))
+    return inverse
 
 
 def solve_lower(lower: Array, b: Array, transposed: bool = False) -> Array:

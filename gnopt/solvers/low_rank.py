@@ -23,8 +23,9 @@ from gnopt.solvers.approximation import Settings, checked_diagonal, gaussian
 from gnopt.solvers.bands import Bands
 from gnopt.solvers.base import Method
 from gnopt.solvers.cholesky import solve_lower
+from gnopt.solvers.factor import Factor
 from gnopt.solvers.pivoting import pivoted_cholesky
-from gnopt.solvers.woodbury import Factor, Woodbury, affordable_rank, woodbury_bytes
+from gnopt.solvers.woodbury import Woodbury, affordable_rank, woodbury_bytes
 
 DEFAULT_RANK = 512
 """Without any option F stops here, at 4 kB for each index of K."""
@@ -68,7 +69,7 @@ class LowRank(Method):
 
     def build(self, K: Matrix, damping: float, settings: Settings) -> Woodbury:
         B = _grown_factor(K, damping, settings, self._largest_rank(K, settings))
-        return Woodbury.from_gram(B, B.gram(), damping, self)
+        return Woodbury.from_gram(K, B, B.gram(), damping, self)
 
     def _largest_rank(self, K: Matrix, settings: Settings) -> int:
         order = K.shape[0]
@@ -114,8 +115,8 @@ def _grown_factor(K: Matrix, damping: float, settings: Settings, largest_rank: i
     if rank == 0:  # All of K is negligible, but a factor needs a row.
         own_rows = K.xp.zeros((len(bands.mine), order))
     if len(own_rows) == 0:
-        return Factor(K, bands, None)
-    return Factor(K, bands, Rows.from_dense(own_rows))
+        return Factor.of(K, bands, None)
+    return Factor.of(K, bands, Rows.from_dense(own_rows))
 
 
 class _PivotedColumns:

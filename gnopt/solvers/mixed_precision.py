@@ -1,10 +1,14 @@
-"""Iterations with a float32 K on a GPU's tensor cores, kept on course by residuals in float64.
+"""Iterations with K in float32, kept on course by residuals in float64.
 
-Such a *rough* product is several times as fast as one in float64, and right to three or four digits. Its
-errors make the recurrence's residual drift from b − Mx. So the true residual replaces it at intervals, while
-the drift is still small. The direction is kept, so convergence is hardly slower than with exact products.
-If the drift has grown large, M is too ill-conditioned for rough products, and the solve goes on without them.
-Sizes are taken in the norm of P⁻¹, since most of the drift is along K's top eigenvectors, where P undoes it.
+Such a *rough* product takes under half the time of an exact one on a CPU. On a GPU it is taken in TF32, which
+is several times as fast, and right to three or four digits. Its errors make the recurrence's residual drift
+from b − Mx. So the true residual replaces it at intervals, while the drift is still small. The direction is
+kept, so convergence is hardly slower than with exact products.
+
+The drift is about a fixed share of the largest residual since the last replacement. Each replacement measures
+that share, which says how far the residual may fall before the next. If it is large, M is too ill-conditioned
+for rough products, and the solve goes on without them. Sizes are taken in the norm of P⁻¹, since most of the
+drift is along K's top eigenvectors, where P undoes it.
 
 Van der Vorst and Ye, "Residual replacement strategies for Krylov subspace iterative methods for the
 convergence of true residuals", 2000.
@@ -13,67 +17,102 @@ solvers on GPUs", 2010.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, is_device, tensor_cores
+from gnopt.backend import Array, is_device, tensor_cores, tuned
 from gnopt.errors import InputError
 from gnopt.matrices.base import without_overflow
 from gnopt.matrices.gram import GramMatrix
 from gnopt.solvers import cg
 from gnopt.solvers.approximation import Approximation
+from gnopt.solvers.kronecker import KRONECKER, UNITS
 from gnopt.solvers.rows import SAMPLED
 
-_LEAST_WORK = 5e10
+_LEAST_HOST_WORK = 5e7
+"""A product of fewer multiply-adds takes a millisecond or two, mostly in Python, whatever the precision."""
+
+_LEAST_DEVICE_WORK = 5e10
 """An H100 does so many multiply-adds in float64 in about 3 ms. Launching a product takes over 1 ms in any
 precision, so a smaller one gains too little to pay for the further iterations."""
 
-_REDUCTION = 0.03
-_LONGEST_INTERVAL = 25
-"""The residual is replaced once it has fallen by this factor, or else after this many iterations."""
+_DAMPINGS = (1e-15, 1e15)
+"""With λ between these, all that matters of K and of P⁻¹r is well within the range of float32."""
+
+_FLOAT32_DRIFT = 1e-4
+_TF32_DRIFT = 3e-3
+"""The share that is assumed until one has been measured. In float32, trained networks had 4e-7 to about
+this."""
+
+_HARMLESS_DRIFT = 0.15
+"""The residual is replaced once the drift is expected to be this share of it."""
 
 _LARGEST_DRIFT = 0.5
-"""A recurrence that is wrong by more than this share of its residual has lost its way."""
+"""A recurrence that is wrong by more than this share of its residual has lost its way, and starts anew."""
+
+_HOPELESS_DRIFT = 0.03
+"""With a larger share, the residual would have to be replaced each time that it has fallen to a third."""
+
+_LONGEST_INTERVAL = 25
+"""A recurrence that stalls never falls far enough, so it is checked after so many iterations anyway."""
 
 
 class RoughMatrix(cg.DampedMatrix):
-    """M with rough products by ``single``, which is K in float32. ``residual`` is still exact."""
+    """M with rough products by ``single``, which is K in float32. ``residual`` is still exact.
+
+    ``drift`` is the error that they leave in a recurrence's residual, as a share of its largest value.
+    """
 
     def __init__(self, exact: cg.DampedMatrix, single: GramMatrix) -> None:
         super().__init__(exact.K, exact.damping)
-        self._single = single
-        # K keeps the activations of its first product for all later ones, so those must not be rough.
+        self.single = single
+        self.drift = tuned(single.xp, host=_FLOAT32_DRIFT, device=_TF32_DRIFT)
         self._has_activations = False
         self.product_dtype = np.float32
 
     def undamped(self, vectors: Array) -> Array:
-        with tensor_cores(self.K.xp, enabled=self._has_activations):
-            images = self._single.unchecked_times(vectors)
+        with self._precision(), np.errstate(all="ignore"):
+            images = self.single.unchecked_times(vectors)
         self._has_activations = True
         return images
 
     def times(self, vectors: Array) -> Array:
         return without_overflow(self.undamped(vectors.astype(np.float32))) + self.damping * vectors
 
+    def suits(self, P: Approximation, is_trial: bool) -> bool:
+        """Return whether rough products are likely to save time with P, which may be only on trial.
+
+        Rounding keeps bringing back the outlying eigenvalues of P⁻¹M that an iteration has dealt with. On a
+        classifier, float32 doubles the plain iterations, and TF32 can triple those of most preconditioners.
+        So P must leave no outliers, as a sample of rows does, or a layer's blocks where all rows are alike.
+        """
+        if not self.drift <= _HOPELESS_DRIFT:
+            return False
+        if P.built_by.is_identity:  # A trial goes on only if it converges quickly.
+            return is_trial
+        if P.method in (UNITS.name, KRONECKER.name):
+            return self.single.jacobian.has_even_rows and not is_device(self.K.xp)
+        return P.method == SAMPLED.name
+
+    def _precision(self) -> AbstractContextManager[None]:
+        # K keeps the activations of its first product for all later ones, so those must not be in TF32.
+        if is_device(self.K.xp) and self._has_activations:
+            return tensor_cores(self.K.xp, enabled=True)
+        return nullcontext()
+
 
 def rough_matrix(K: Any, exact: cg.DampedMatrix, columns: int) -> RoughMatrix | None:
-    """Return the rough form of M, if K as the user gave it is a large float32 matrix AᵀA on a device."""
-    if not (isinstance(K, GramMatrix) and is_device(K.xp) and K.dtype == np.float32):
+    """Return the rough form of M, if K as the user gave it is a large matrix AᵀA that can work in float32."""
+    if not isinstance(K, GramMatrix) or not _DAMPINGS[0] <= exact.damping <= _DAMPINGS[1]:
         return None
-    if K.costs.product * columns < _LEAST_WORK:
+    if K.costs.product * columns < tuned(K.xp, host=_LEAST_HOST_WORK, device=_LEAST_DEVICE_WORK):
         return None
-    return RoughMatrix(exact, K)
-
-
-def suits(P: Approximation) -> bool:
-    """Return whether P is a sample of rows, which leaves P⁻¹M without outlying eigenvalues.
-
-    Rounding keeps bringing back the outliers that an iteration has dealt with. On small classifiers, rough
-    products cost a sample up to 1.25 times the iterations, and the other preconditioners up to 3 times.
-    """
-    return P.method == SAMPLED.name
+    single = K.rough_twin()
+    if single is None:
+        return None
+    return RoughMatrix(exact, single)
 
 
 def iterate(
@@ -84,24 +123,37 @@ def iterate(
     residual: Array,
     targets: Array,
 ) -> Iterator[cg.Step]:
-    """Do as ``cg.iterate`` does for M·x = b, but end early if rough products turn out not to be enough."""
-    reference_energies = np.zeros(len(targets))  # The largest rᵀP⁻¹r since r was replaced.
+    """Do as ``cg.iterate`` does for M·x = b, but end early if the recurrence loses its way."""
+    largest_energies = np.zeros(len(targets))  # Of rᵀP⁻¹r, since r was replaced.
     interval = 0
-    # Float32 may overflow, or look indefinite. If that is K's own fault, exact products will say so.
-    with suppress(InputError):
+    try:
         for step in cg.iterate(M, precondition, x, residual, targets):
             active = step.active
             interval += 1
-            reference_energies[active] = np.maximum(reference_energies[active], step.energies)
-            has_fallen = (step.energies < _REDUCTION**2 * reference_energies[active]).any()
+            largest_energies[active] = np.maximum(largest_energies[active], step.energies)
+            expected_drifts = M.drift**2 * largest_energies[active]
+            is_due = (expected_drifts > _HARMLESS_DRIFT**2 * step.energies).any()
             is_last = (step.norms <= targets[active]).all()
-            if (has_fallen or interval == _LONGEST_INTERVAL) and not is_last:
-                true_residuals = M.residual(b[:, active], M.agreed(x[:, active]))
-                drift = true_residuals - step.residuals
-                if (M.dot(drift, precondition(drift)) > _LARGEST_DRIFT**2 * step.energies).any():
+            if (is_due or interval == _LONGEST_INTERVAL) and not is_last:
+                drifts = _replace_residuals(M, precondition, step, x, b)
+                M.drift = float(np.sqrt(abs(drifts / largest_energies[active]).max()))
+                if not (drifts <= _LARGEST_DRIFT**2 * step.energies).all():
+                    yield step
                     return
-                step.residuals[...] = true_residuals
-                step.norms[...] = M.norms(true_residuals)
-                reference_energies[:] = 0
+                largest_energies[:] = 0
                 interval = 0
             yield step
+    except InputError:
+        # Float32 may overflow, or look indefinite. If that is K's own fault, exact products will say so.
+        M.drift = np.inf
+
+
+def _replace_residuals(
+    M: RoughMatrix, precondition: Callable[[Array], Array], step: cg.Step, x: Array, b: Array
+) -> Array:
+    """Write the true residuals into the step. Return eᵀP⁻¹e for the error e of each that they replace."""
+    true_residuals = M.residual(b[:, step.active], M.agreed(x[:, step.active]))
+    errors = true_residuals - step.residuals
+    step.residuals[...] = true_residuals
+    step.norms[...] = M.norms(true_residuals)
+    return M.dot(errors, precondition(errors))

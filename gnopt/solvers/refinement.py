@@ -34,7 +34,7 @@ class Refinement:
     """The best x so far for M·x = b, of shape (p, k). Preconditioners may take turns to improve it.
 
     ``history`` has the recurrence's worst relative residual at the start and after each iteration.
-    If M has a ``rough`` form, the first round of a suitable preconditioner uses that.
+    If M has a ``rough`` form, the rounds of a suitable preconditioner use that for as long as it serves.
     """
 
     def __init__(
@@ -82,20 +82,24 @@ class Refinement:
 
     def run(self, P: Approximation, fallback: Candidate | None = None) -> None:
         """Improve x with P until it is finished, or stalls, or the ``fallback`` promises to be quicker."""
-        rough = self._rough if mixed_precision.suits(P) else None
         while not self.is_finished:
+            rough = self._rough
+            if rough is not None and not rough.suits(P, is_trial=fallback is not None):
+                rough = None
             residual_before = self.worst_residual
             x, wants_switch = self._one_round(P, fallback, rough)
             self._keep_improved_columns(x)
             if wants_switch:
                 return
-            if rough is not None:
-                rough = None
-            elif self.worst_residual > _USEFUL_ROUND * residual_before:
-                return
+            if self.worst_residual > _USEFUL_ROUND * residual_before:
+                if rough is None:
+                    return
+                self._rough = None
 
     def _keep_improved_columns(self, x: Array) -> None:
         x = self.M.agreed(x)
+        if not (x != self._x).any():  # As after a trial whose residual only rose. This saves a product.
+            return
         residual = self.M.residual(self._b, x)
         relative_residuals = self.M.norms(residual) / self._b_norms
         improved = np.flatnonzero(relative_residuals < self._relative_residuals)
@@ -143,9 +147,10 @@ class Refinement:
         return best_x, False
 
     def _steps(self, P: Approximation, x: Array, rough: RoughMatrix | None) -> Iterator[cg.Step]:
+        precondition = P.inverse_for_iterations(is_rough=rough is not None)
         if rough is None:
-            return cg.iterate(self.M, P.precondition, x, self._residual, self._targets())
-        return mixed_precision.iterate(rough, P.precondition, x, self._b, self._residual, self._targets())
+            return cg.iterate(self.M, precondition, x, self._residual, self._targets())
+        return mixed_precision.iterate(rough, precondition, x, self._b, self._residual, self._targets())
 
     def _targets(self) -> Array:
         """Return the ‖r‖ at which each column ends this round. It is infinite for one that has converged."""

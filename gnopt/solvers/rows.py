@@ -10,11 +10,14 @@ Cohen, Lee, Musco, Musco, Peng and Sidford, "Uniform sampling for matrix approxi
 """
 
 import math
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 
 from gnopt.backend import Array, Indices, to_host
-from gnopt.matrices.base import Matrix
+from gnopt.errors import InputError
+from gnopt.matrices.base import Matrix, without_overflow
 from gnopt.matrices.rows import Rows
 from gnopt.matrices.whole_jacobian import WholeJacobian
 from gnopt.parallel import Communicator
@@ -22,7 +25,8 @@ from gnopt.solvers.approximation import Settings, gaussian
 from gnopt.solvers.bands import Bands
 from gnopt.solvers.base import Method
 from gnopt.solvers.cholesky import Cholesky
-from gnopt.solvers.woodbury import Factor, Woodbury, affordable_rank, woodbury_bytes
+from gnopt.solvers.factor import Factor
+from gnopt.solvers.woodbury import Woodbury, affordable_rank, least_shift, woodbury_bytes
 
 SETUP_PRODUCTS = 10
 """By default, a sample has as many rows as take the work of this many products of K to factorise."""
@@ -34,13 +38,19 @@ _NORM_PROBES = 4
 _LEVERAGE_PROBES = 8
 """Scores are estimated from random probes. Sampling needs them only within a small factor."""
 
+_NORM_SHARE = 0.1
+_SCORE_POWER = 0.8
+"""A row whose score happens to come out far too low gets a huge weight if it is drawn, and so makes an
+outlier in P⁻¹K. Mixing in the norms and flattening the scores hedges against that. On a classifier, it cut
+the iterations from 63 to 52."""
+
 _FLOOR_ROWS_SHARE = 1 / 16
 """The floor is a mean over this share of the sample, small enough for the pivots to be nearly level."""
 
 # Allowances in the counts of work, as multiply-adds, for what is not a matrix product.
 _GRAM_ENTRY_OVERHEAD = 100
 _RESAMPLING_OVERHEAD = 500
-_SCORING_PRODUCTS = 4
+_SCORING_PRODUCTS = 3
 
 
 class _FromRows(Method):
@@ -69,14 +79,28 @@ class AllRows(_FromRows):
     def build(self, K: Matrix, damping: float, settings: Settings) -> Woodbury:
         count = row_count(K)
         B = _weighted_rows(K, np.arange(count), np.ones(count))
-        return Woodbury.from_gram(B, B.gram(), damping, self)
+        return Woodbury.from_gram(K, B, B.gram(), damping, self)
+
+
+class Pilot(NamedTuple):
+    """A smaller sample ``P``, and the estimated ``squared_norms`` of this rank's rows of ``source``."""
+
+    P: Woodbury
+    squared_norms: Array
+    source: Matrix
 
 
 class SampledRows(_FromRows):
-    """A sample of ``sample_size`` rows, drawn by the leverage scores that a pilot sample gives."""
+    """A sample of ``sample_size`` rows, drawn by the leverage scores that a pilot sample gives.
+
+    Given ``single``, which is K in float32, it works in float32 as far as that is safe.
+    """
 
     name = "sampled"
     has_rank = True
+
+    def __init__(self, single: Matrix | None = None) -> None:
+        self._single = single
 
     def nbytes(self, K: Matrix, settings: Settings) -> float:
         count = min(row_count(K), _wanted_size(K, settings, SETUP_PRODUCTS))
@@ -91,30 +115,39 @@ class SampledRows(_FromRows):
 
     def build(self, K: Matrix, damping: float, settings: Settings) -> Woodbury:
         count = sample_size(K, settings)
+        rng = np.random.default_rng([settings.seed, 1])
         if count >= row_count(K):
-            scores = np.ones(WholeJacobian(K).own.shape[0])
-        else:
-            # For z drawn from N(0, P⁻¹), the mean of (aᵀz)² is the leverage score aᵀP⁻¹a.
-            pilot = self._pilot(K, damping, settings)
-            scores = _row_scores(K, pilot.sample(_LEVERAGE_PROBES, seed=settings.seed, inverse=True))
-        return _sample(K, damping, scores, count, np.random.default_rng([settings.seed, 1]))
+            return _sample(K, K, damping, np.ones(WholeJacobian(K).own.shape[0]), count, rng)
 
-    def _pilot(self, K: Matrix, damping: float, settings: Settings) -> Woodbury:
-        return pilot_sample(K, damping, settings)
+        # For z drawn from N(0, P⁻¹), the mean of (aᵀz)² is the leverage score aᵀP⁻¹a.
+        pilot = self.pilot(K, damping, settings)
+        leverages = _row_scores(pilot.source, pilot.P.inverse_draws(rng, _LEVERAGE_PROBES))
+        scores = _hedged(K.comm, leverages, pilot.squared_norms)
+        source = pilot.source
+        del pilot
+        return _sample(K, source, damping, scores, count, rng)
+
+    def pilot(self, K: Matrix, damping: float, settings: Settings) -> Pilot:
+        """Return a sample of half the size, drawn by the squared norms of the rows."""
+        if self._single is not None:
+            with suppress(InputError):  # If an overflow is K's own fault, float64 will say so.
+                return _pilot(K, self._single, damping, settings)
+        return _pilot(K, K, damping, settings)
 
 
 class SampledAfterPilot(SampledRows):
     """The same, from a pilot sample that has been drawn already."""
 
-    def __init__(self, pilot: Woodbury) -> None:
-        self.pilot = pilot
+    def __init__(self, pilot: Pilot) -> None:
+        super().__init__()
+        self._pilot = pilot
 
     def setup_work(self, K: Matrix, settings: Settings) -> float:
         count = sample_size(K, settings)
         return _SCORING_PRODUCTS * K.costs.product + _gram_work(K, count) + _RESAMPLING_OVERHEAD * count**2
 
-    def _pilot(self, K: Matrix, damping: float, settings: Settings) -> Woodbury:
-        return self.pilot
+    def pilot(self, K: Matrix, damping: float, settings: Settings) -> Pilot:
+        return self._pilot
 
 
 ALL_ROWS = AllRows()
@@ -157,27 +190,50 @@ def _gram_work(K: Matrix, count: int) -> float:
 # Sampling
 
 
-def pilot_sample(K: Matrix, damping: float, settings: Settings) -> Woodbury:
-    """Return a sample of half the size, drawn by the squared norms of the rows."""
+def _pilot(K: Matrix, source: Matrix, damping: float, settings: Settings) -> Pilot:
     rng = np.random.default_rng([settings.seed, 0])
-    scores = _row_scores(K, gaussian(K, rng, K.shape[0], _NORM_PROBES))
-    return _sample(K, damping, scores, math.ceil(sample_size(K, settings) / 2), rng)
+    squared_norms = _row_scores(source, gaussian(K, rng, K.shape[0], _NORM_PROBES))
+    P = _sample(K, source, damping, squared_norms, math.ceil(sample_size(K, settings) / 2), rng)
+    return Pilot(P, squared_norms, source)
 
 
 def _row_scores(K: Matrix, probes: Array) -> Array:
     """Return ‖aᵀ·probes‖² for each of this rank's rows a, on the host."""
-    with K.comm.together():
-        return to_host(WholeJacobian(K).own.squared_images(probes))
+    with K.comm.together(), np.errstate(all="ignore"):
+        scores = WholeJacobian(K).own.squared_images(probes.astype(K.dtype, copy=False))
+        return without_overflow(to_host(scores)).astype(np.float64)
 
 
-def _sample(K: Matrix, damping: float, scores: Array, count: int, rng: np.random.Generator) -> Woodbury:
-    """Return the approximation from ``count`` rows, drawn in proportion to their scores."""
+def _hedged(comm: Communicator, leverages: Array, squared_norms: Array) -> Array:
+    """Return the scores to draw by, from two noisy estimates of how much each row matters."""
+    totals = comm.sum(np.array([leverages.sum(), squared_norms.sum()]))
+    if not totals.all():
+        return squared_norms
+    mixed = (1 - _NORM_SHARE) * leverages / totals[0] + _NORM_SHARE * squared_norms / totals[1]
+    return mixed**_SCORE_POWER
+
+
+def _sample(
+    K: Matrix, source: Matrix, damping: float, scores: Array, count: int, rng: np.random.Generator
+) -> Woodbury:
+    """Return the approximation from ``count`` rows of ``source``, drawn in proportion to their scores.
+
+    ``source`` is K, or K in float32. P then stays in float32, unless its rounding would swamp P's shift.
+    """
     own_chances = _inclusion_chances(K.comm, scores, count)
     chosen, chances = _systematic_sample(K, own_chances, count, rng)
-    B = _weighted_rows(K, chosen, chances**-0.5)
+    B = _weighted_rows(source, chosen, chances**-0.5)
+    if B.dtype == np.float32:
+        gram = B.gram()
+        rounding = least_shift(B.trace(gram), B.dtype)
+        if math.isfinite(rounding):
+            floor = _floor(gram, B.bands, chances, max(damping, rounding), rng)
+            if damping + floor >= rounding:
+                return Woodbury.from_gram(K, B, gram, damping, SAMPLED, floor)
+        del gram
+        B = _weighted_rows(K, chosen, chances**-0.5)
     gram = B.gram()
-    floor = _floor(gram, B.bands, chances, damping, rng)
-    return Woodbury.from_gram(B, gram, damping, SAMPLED, floor)
+    return Woodbury.from_gram(K, B, gram, damping, SAMPLED, _floor(gram, B.bands, chances, damping, rng))
 
 
 def _inclusion_chances(comm: Communicator, scores: Array, count: int) -> Array:
@@ -253,9 +309,9 @@ def _weighted_rows(K: Matrix, indices: Indices, weights: Array) -> Factor:
         for rank in range(comm.size):
             share = computed_here[bands.owners(computed_here) == rank]
             if len(share):
-                parcels[rank] = A.own.rows(local_indices[share]).scaled(K.xp.asarray(weights[share]))
+                parcels[rank] = A.own.rows(local_indices[share]).scaled(K.xp.asarray(weights[share], K.dtype))
 
     received = [parcel for parcel in comm.exchange(parcels) if parcel is not None]
     if not received:
-        return Factor(K, bands, None)
-    return Factor(K, bands, Rows.stack(received))
+        return Factor.of(K, bands, None)
+    return Factor.of(K, bands, Rows.stack(received))

@@ -25,6 +25,7 @@ from gnopt.solvers.cg import DampedMatrix
 from gnopt.solvers.methods import checked_preconditioner, checked_problem
 from gnopt.solvers.mixed_precision import rough_matrix
 from gnopt.solvers.refinement import Refinement
+from gnopt.solvers.rows import SAMPLED, SampledRows
 from gnopt.solvers.switching import Candidate
 from gnopt.tensors import like
 
@@ -69,10 +70,10 @@ def solve(
 ) -> Solution:
     """x with ‖b − (K + λI)x‖ ≤ rtol·‖b‖ in each column, for b of shape (p,) or (p, k) and λ = ``damping``.
 
-    K is a gnopt matrix, or a symmetric array, sparse matrix or operator. Conjugate gradients run in float64,
+    K is a gnopt matrix, or a symmetric array, sparse matrix or operator. Conjugate gradients are
     preconditioned by ``approximate(K, method=method, …)`` or by the ``preconditioner`` given, which is
     refactorised if its damping differs. A miss raises ``ConvergenceError``, with the best ``.solution``.
-    On a GPU, a large float32 K may iterate in TF32. The residual is still that in float64.
+    A large Gauss-Newton matrix may iterate in float32, or on a GPU in TF32. The residual is that in float64.
     """
     given = K
     K, damping, method, settings = checked_problem(
@@ -87,16 +88,18 @@ def solve(
 
     M = DampedMatrix(K, damping)
     count = columns.shape[1]
-    refinement = Refinement(M, columns, rtol, max_iterations, rough_matrix(given, M, count))
+    rough = rough_matrix(given, M, count)
+    refinement = Refinement(M, columns, rtol, max_iterations, rough)
+    sampled = SAMPLED if rough is None else SampledRows(rough.single)
     del columns  # The refinement has a scaled copy.
     if preconditioner is not None:
         P = checked_preconditioner(preconditioner, K, damping, method)
         refinement.run(P)
         reason = "it was given"
     elif isinstance(method, auto.Automatic):
-        P, reason = _try_in_turn(refinement, auto.candidates(K, damping, settings, count))
+        P, reason = _try_in_turn(refinement, auto.candidates(K, damping, settings, count, sampled))
     else:
-        P = checked_build(method, K, damping, settings)
+        P = checked_build(sampled if method is SAMPLED else method, K, damping, settings)
         refinement.run(P)
         reason = "it was asked for"
 

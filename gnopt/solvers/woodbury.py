@@ -4,139 +4,42 @@ The Woodbury identity and the matrix determinant lemma give
 
     P⁻¹ = (I − Bᵀ(BBᵀ + μI)⁻¹B)/μ,        log det P = log det(BBᵀ + μI) + (p − r)·log μ.
 
+For a solve's iterations, B may be held and factorised in float32. P is still defined by B's stored values, so
+the first use that needs all its digits factorises it again in float64.
+
 Hager, "Updating the inverse of a matrix", 1989.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, batches, to_host, tuned
+from gnopt.backend import Array, is_device
 from gnopt.matrices.base import Matrix
-from gnopt.matrices.rows import RowFactors, Rows
 from gnopt.solvers.approximation import Approximation, first_nonzero, gaussian
-from gnopt.solvers.bands import Bands
 from gnopt.solvers.base import Method
 from gnopt.solvers.cholesky import Cholesky
-from gnopt.solvers.saved.archive import Archive, Arrays, by_rows
-from gnopt.threads import threaded_map
+from gnopt.solvers.factor import Factor
+from gnopt.solvers.saved.archive import Archive, Arrays
 
-_SMALLEST_SHIFT = 1e-14
+_SMALLEST_SHIFTS = {np.dtype(np.float64): 1e-14, np.dtype(np.float32): 5e-7}
 """The least μ, relative to ‖B‖_F². Below it, cancellation would leave P⁻¹ indefinite."""
-
-_HOST_COLUMNS = 256
-_DEVICE_COLUMNS = 4096
-"""How many columns of BBᵀ are computed at once: enough pieces for the threads, or few launches."""
-
-
-@dataclass(frozen=True, eq=False)
-class Factor:
-    """B, of which this rank holds the rows ``bands.mine``. ``own`` is None if those are none."""
-
-    matrix: Matrix
-    bands: Bands
-    own: Rows | None
-
-    @property
-    def nbytes(self) -> int:
-        if self.own is None:
-            return 0
-        return self.own.nbytes
-
-    def apply(self, vectors: Array) -> Array:
-        """Return B·V, of shape (r, k)."""
-        if self.own is None:
-            return self.bands.joined(vectors[:0])
-        return self.bands.joined(self.own.apply(vectors))
-
-    def apply_transpose(self, vectors: Array) -> Array:
-        """Return Bᵀ·U, of shape (p, k)."""
-        K = self.matrix
-        if self.own is None:
-            own_term = K.xp.zeros((K.shape[0], vectors.shape[1]))
-        else:
-            own_term = self.own.apply_transpose(vectors[self.bands.mine])
-        return K.comm.sum(own_term)
-
-    def gram(self) -> Array:
-        """Return this rank's rows of the upper triangle of BBᵀ."""
-        K = self.matrix
-        own = self.own
-        gram = K.xp.zeros((len(self.bands.mine), self.bands.count))
-
-        if K.comm.size == 1 and own is not None:
-
-            def fill(cols: slice) -> None:
-                gram[: cols.stop, cols] = own[: cols.stop].inner_products(own[cols])
-
-            width = tuned(K.xp, host=_HOST_COLUMNS, device=_DEVICE_COLUMNS)
-            tallest_first = batches(self.bands.count, width)[::-1]
-            threaded_map(fill, tallest_first, K.xp)
-            return gram
-
-        # Each band of B passes from its owner to all, so no rank ever holds the whole.
-        for cols, owner, local in self.bands:
-            band = None
-            if own is not None and owner == K.comm.rank:
-                band = own[local]
-            band = K.comm.decide(band, owner)
-            if own is not None and local.stop > 0:
-                gram[: local.stop, cols] = own[: local.stop].inner_products(band)
-        return gram
-
-    def to_arrays(self) -> Arrays:
-        """Return all the ranks' rows, still in factored form. Collective."""
-        mine = self.bands.mine
-        own = self.own
-        grids = self.matrix.comm.decide(own and [factor.grid for factor in own.factors])  # Rank 0 has rows.
-        if own is None:
-            empty = [
-                RowFactors(grid, np.zeros((0, len(grid))), np.zeros((0, grid.shape[1]))) for grid in grids
-            ]
-            own = Rows(empty, mine, self.matrix.shape[0])
-
-        # A sample's inputs are saved for its first row on each rank, and serve the rows that follow.
-        starts_own_sample = np.diff(own.samples, prepend=-1)
-        samples = np.cumsum(self.bands.joined(starts_own_sample)) - 1
-        own_samples = samples[mine[starts_own_sample == 1]]
-        arrays: Arrays = {"samples": samples, "grids": len(grids)}
-        for number, (grid, outputs, inputs) in enumerate(own.factors):
-            arrays[f"{number}/grid"] = grid
-            arrays[f"{number}/outputs"] = by_rows(outputs, mine, self.bands.count)
-            arrays[f"{number}/inputs"] = by_rows(inputs, own_samples, samples[-1] + 1)
-        return arrays
-
-    @classmethod
-    def from_arrays(cls, archive: Archive, K: Matrix) -> "Factor":
-        order = K.shape[0]
-        samples = archive.indices("samples", (None,), archive.nbytes)
-        bands = Bands(len(samples), K.comm)
-        own_samples, sample_of_own_row = np.unique(samples[bands.mine], return_inverse=True)
-        factors = []
-        for number in range(archive.count("grids")):
-            grid = archive.indices(f"{number}/grid", (None, None), order)
-            units, features = grid.shape
-            outputs = archive.rows(f"{number}/outputs", (len(samples), units), bands.mine)
-            inputs = archive.rows(f"{number}/inputs", (samples.max(initial=0) + 1, features), own_samples)
-            factors.append(RowFactors(grid, K.xp.asarray(outputs), K.xp.asarray(inputs)))
-        if len(bands.mine) == 0:
-            return cls(K, bands, None)
-        return cls(K, bands, Rows(factors, sample_of_own_row, order))
 
 
 class Woodbury(Approximation):
     """P = BᵀB + μI. The ``shift`` μ is λ + ``floor``, where the floor stands for the part of K that B misses.
 
-    ``trace`` is ‖B‖_F², and ``factorize(μ)`` gives the Cholesky factorisation of BBᵀ + μI.
+    ``trace`` is ‖B‖_F², and ``factorize(μ)`` gives the Cholesky factorisation of BBᵀ + μI, in B's dtype.
     """
 
     is_divided = True
 
     def __init__(
         self,
+        K: Matrix,
         B: Factor,
         damping: float,
         built_by: Method,
@@ -144,52 +47,97 @@ class Woodbury(Approximation):
         trace: float,
         factorize: Callable[[float], Cholesky],
     ) -> None:
-        super().__init__(B.matrix, damping, built_by)
+        super().__init__(K, damping, built_by)
         self._B = B
         self.floor = floor
         self.trace = trace
         self.rank = B.bands.count
-        shift = first_nonzero(max(damping + floor, _SMALLEST_SHIFT * trace), 1.0)
+        shift = first_nonzero(max(damping + floor, least_shift(trace, B.dtype)), 1.0)
         self._core = factorize(shift)
         self.shift = shift + float(self._core.jitter)
         self.is_exact = built_by.is_exact and self.shift == damping
 
     @staticmethod
-    def from_gram(B: Factor, gram: Array, damping: float, built_by: Method, floor: float = 0) -> "Woodbury":
+    def from_gram(
+        K: Matrix, B: Factor, gram: Array, damping: float, built_by: Method, floor: float = 0
+    ) -> "Woodbury":
         """Return BᵀB + (λ + floor)·I. It takes over the array ``gram``, which is ``B.gram()``."""
-        mine = B.bands.mine
-        own_diagonal = gram[np.arange(len(mine)), mine]
-        trace = float(to_host(B.bands.joined(own_diagonal)).sum())
-        return Woodbury(B, damping, built_by, floor, trace, partial(Cholesky, gram, bands=B.bands))
+        factorize = partial(Cholesky, gram, bands=B.bands)
+        return Woodbury(K, B, damping, built_by, floor, B.trace(gram), factorize)
 
-    def apply(self, vectors: Array) -> Array:
-        return self._B.apply_transpose(self._B.apply(vectors)) + self.shift * vectors
+    def _widen(self) -> None:
+        """Change B and its factorisation to float64, if they are in float32. Collective."""
+        if self._B.dtype == np.float64:
+            return
+        B = self._B.in_float64()
+        shift = first_nonzero(self.damping + self.floor, 1.0)
+        self._core = Cholesky(B.gram(), shift, bands=B.bands)
+        self._B = B
+        self.shift = shift + float(self._core.jitter)
 
-    def apply_inverse(self, vectors: Array) -> Array:
-        coefficients = self._core.solve(self._B.apply(vectors))
+    # In the precision that B has now
+
+    def inverse_for_iterations(self, is_rough: bool) -> Callable[[Array], Array]:
+        if not is_rough:
+            self._widen()
+        solve_core: Callable[[Array], Array] = self._core.solve
+        if is_device(self.matrix.xp) and not self.built_by.is_exact:
+            solve_core = self._core.solve_by_products()
+        return partial(self._inverse, solve_core)
+
+    def inverse_draws(self, rng: np.random.Generator, count: int) -> Array:
+        """Return ``count`` columns drawn from N(0, P⁻¹), which may be rounded to float32."""
+        return self._inverse(self._core.solve, self._draws(rng, count))
+
+    def _inverse(self, solve_core: Callable[[Array], Array], vectors: Array) -> Array:
+        coefficients = solve_core(self._B.apply(vectors.astype(self._B.dtype, copy=False)))
         return (vectors - self._B.apply_transpose(coefficients)) / self.shift
 
-    def draw(self, rng: np.random.Generator, count: int) -> Array:
-        along_rows = self._B.apply_transpose(gaussian(self.matrix, rng, self.rank, count))
+    def _draws(self, rng: np.random.Generator, count: int) -> Array:
+        coefficients = gaussian(self.matrix, rng, self.rank, count).astype(self._B.dtype, copy=False)
+        along_rows = self._B.apply_transpose(coefficients)
         return along_rows + math.sqrt(self.shift) * gaussian(self.matrix, rng, self.shape[0], count)
 
     def redamped(self, damping: float) -> "Woodbury":
-        return Woodbury(self._B, damping, self.built_by, self.floor, self.trace, self._core.refactored)
-
-    def logdet(self) -> float:
-        return self._core.logdet() + (self.shape[0] - self.rank) * math.log(self.shift)
-
-    def rounding_error(self) -> float:
-        if self.is_exact:
-            return self._core.rounding_error()
-        # The correction to an inexact P goes through its solves, which cancel as far as ‖B‖²/μ.
-        return self._core.rounding_error() + float(np.finfo(np.float64).eps) * self.trace / self.shift
+        if damping + self.floor < least_shift(self.trace, self._B.dtype):
+            self._widen()
+        refactored = self._core.refactored
+        return Woodbury(self.matrix, self._B, damping, self.built_by, self.floor, self.trace, refactored)
 
     @property
     def nbytes(self) -> int:
         return self._B.nbytes + self._core.nbytes
 
+    # In float64
+
+    def apply(self, vectors: Array) -> Array:
+        self._widen()
+        return self._B.apply_transpose(self._B.apply(vectors)) + self.shift * vectors
+
+    def apply_inverse(self, vectors: Array) -> Array:
+        self._widen()
+        return self._inverse(self._core.solve, vectors)
+
+    def precondition(self, residuals: Array) -> Array:
+        return self.apply_inverse(residuals)  # B sees to its own threads.
+
+    def draw(self, rng: np.random.Generator, count: int) -> Array:
+        self._widen()
+        return self._draws(rng, count)
+
+    def logdet(self) -> float:
+        self._widen()
+        return self._core.logdet() + (self.shape[0] - self.rank) * math.log(self.shift)
+
+    def rounding_error(self) -> float:
+        self._widen()
+        if self.is_exact:
+            return self._core.rounding_error()
+        # The correction to an inexact P goes through its solves, which cancel as far as ‖B‖²/μ.
+        return self._core.rounding_error() + float(np.finfo(np.float64).eps) * self.trace / self.shift
+
     def to_arrays(self) -> Arrays:
+        self._widen()
         return (
             {"floor": float(self.floor), "trace": self.trace} | self._B.to_arrays() | self._core.to_arrays()
         )
@@ -199,7 +147,13 @@ class Woodbury(Approximation):
         B = Factor.from_arrays(archive, K)
         core = Cholesky.from_arrays(archive, B.bands, K.xp)
         # The same damping, floor and trace give the shift for which the core was factorised.
-        return cls(B, damping, built_by, archive.number("floor"), archive.number("trace"), lambda shift: core)
+        floor = archive.number("floor")
+        return cls(K, B, damping, built_by, floor, archive.number("trace"), lambda shift: core)
+
+
+def least_shift(trace: float, dtype: np.dtype[Any]) -> float:
+    """Return the least μ at which P can be applied in this dtype, where ``trace`` is ‖B‖_F²."""
+    return _SMALLEST_SHIFTS[dtype] * trace
 
 
 def woodbury_bytes(rank: int, row_numbers: float) -> float:

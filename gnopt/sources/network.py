@@ -33,6 +33,8 @@ from gnopt.sources.network_trace import NetworkTrace, trace_network
 class NetworkSource(Source):
     """A network, for samples of one shape."""
 
+    narrows_to_float32 = True
+
     def __init__(self, network: Network, sample_shape: tuple[int, ...]) -> None:
         self.network = network
         self.parameters = network.parameters

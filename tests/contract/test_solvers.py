@@ -99,7 +99,7 @@ def test_a_saved_approximation_moves_between_host_and_device(method, xp, rng, tm
 @pytest.fixture
 def rough_products(monkeypatch):
     """Lets a small K have rough products, and counts them."""
-    monkeypatch.setattr(mixed_precision, "_LEAST_WORK", 0)
+    monkeypatch.setattr(mixed_precision, "_LEAST_DEVICE_WORK", 0)
     counted = mock.create_autospec(RoughMatrix.undamped, side_effect=RoughMatrix.undamped)
     monkeypatch.setattr(RoughMatrix, "undamped", counted)
     return counted
@@ -117,7 +117,7 @@ def test_rough_products_cost_few_iterations_and_leave_k_as_it_was(xp, rng, rough
     K = gnopt.gauss_newton(net, xp.asarray(X))
     dense = np.asarray(gnopt.gauss_newton(net, X).in_float64())
     b = np.c_[rng.standard_normal(len(dense)), np.zeros(len(dense)), dense[0]]
-    exact = checked_solve(K.in_float64(), dense, b, 1e-3, rank=300)
+    exact = gnopt.solve(gnopt.gauss_newton(net, X), b, damping=1e-3, method="sampled", rank=300)
     assert rough_products.call_count == 0
     rough = checked_solve(K, dense, b, 1e-3, rank=300)
     assert 0.8 * exact.iterations <= rough_products.call_count <= rough.iterations <= 1.25 * exact.iterations
@@ -130,7 +130,8 @@ def test_a_solve_goes_on_without_rough_products_that_fail(scale, damping, xp, rn
     J = (scale * rng.standard_normal((24, 48))).astype(np.float32)
     K, dense = gnopt.from_jacobian(xp.asarray(J)), J.T.astype(float) @ J
     checked_solve(K, dense, rng.standard_normal((48, 16)), damping, rank=16)
-    assert 0 < rough_products.call_count <= 25
+    assert rough_products.call_count <= 25
+    assert rough_products.called == (scale == 1)
 
 
 def test_lanczos_and_units_with_many_inputs(xp, rng):

@@ -3,6 +3,7 @@
 import itertools
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -184,6 +185,16 @@ for own in (share(np.arange(900)), np.arange(comm.rank, 900, comm.size)):
     assert set(own[estimate.indices]) == set(own) & set(alone.indices)
     assert estimate.error == pytest.approx(alone.error)
     assert_close(estimate[:, :], alone[:, :])
+
+with mock.patch("gnopt.solvers.mixed_precision._LEAST_HOST_WORK", 0):  # A solve in float32.
+    K = gnopt.gauss_newton(net, share(X), "cross_entropy", comm=comm)
+    damped = gnopt.gauss_newton(net, X, "cross_entropy")[:, :] + 1e-3 * np.eye(K.shape[0])
+    b = np.ones(K.shape[0])
+    solution = gnopt.solve(K, b, damping=1e-3, method="sampled", rank=40)
+    assert np.linalg.norm(b - damped @ solution.x) <= 1e-6 * np.linalg.norm(b)
+    single_bytes = solution.preconditioner.total_nbytes
+    assert_close(solution.preconditioner @ solution.preconditioner.solve(b), b, 1e-8)
+    assert comm.allreduce(solution.preconditioner.nbytes) == 2 * single_bytes
 
 net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten(), nn.Dense(8, 3))
 X = rng.standard_normal((30, 1, 6, 6))

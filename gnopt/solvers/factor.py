@@ -1,0 +1,156 @@
+"""A matrix B of r ≪ p rows in factored form, divided between the ranks, with its products and BBᵀ."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from gnopt.backend import Array, batches, is_device, to_host, tuned
+from gnopt.matrices.base import Matrix
+from gnopt.matrices.rows import RowFactors, Rows
+from gnopt.solvers.bands import Bands
+from gnopt.solvers.saved.archive import Archive, Arrays, by_rows
+from gnopt.threads import serial_blas, thread_count, threaded_map
+
+_HOST_COLUMNS = 256
+_DEVICE_COLUMNS = 4096
+"""How many columns of BBᵀ are computed at once: enough pieces for the threads, or few launches."""
+
+_LEAST_THREAD_WORK = 5e6
+"""Handing a thread fewer multiply-adds than this takes as long as doing them."""
+
+
+@dataclass(frozen=True, eq=False)
+class Factor:
+    """B, of which this rank holds the rows ``bands.mine``. ``own`` is None if those are none."""
+
+    bands: Bands
+    own: Rows | None
+    width: int
+    dtype: np.dtype[Any]
+    xp: Any
+
+    @classmethod
+    def of(cls, K: Matrix, bands: Bands, own: Rows | None) -> "Factor":
+        """Return the factor of rows that have K's width, dtype and device."""
+        return cls(bands, own, K.shape[0], K.dtype, K.xp)
+
+    def in_float64(self) -> "Factor":
+        own = self.own
+        if own is not None:
+            own = own.scaled(self.xp.ones(len(own)))
+        return replace(self, own=own, dtype=np.dtype(np.float64))
+
+    @property
+    def nbytes(self) -> int:
+        if self.own is None:
+            return 0
+        return self.own.nbytes
+
+    def apply(self, vectors: Array) -> Array:
+        """Return B·V, of shape (r, k)."""
+        if self.own is None:
+            return self.bands.joined(vectors[:0])
+        pieces = self._for_pieces(lambda rows, run: rows.apply(vectors), vectors.shape[1])
+        return self.bands.joined(reduce(lambda above, below: self.xp.vstack([above, below]), pieces))
+
+    def apply_transpose(self, vectors: Array) -> Array:
+        """Return Bᵀ·U, of shape (p, k)."""
+        comm = self.bands.comm
+        if self.own is None:
+            return comm.sum(self.xp.zeros((self.width, vectors.shape[1]), self.dtype))
+        if comm.size > 1:
+            vectors = vectors[self.bands.mine]
+        terms = self._for_pieces(lambda rows, run: rows.apply_transpose(vectors[run]), vectors.shape[1])
+        return comm.sum(reduce(operator.iadd, terms))
+
+    def _for_pieces(self, product: Callable[[Rows, slice], Array], columns: int) -> list[Array]:
+        """Return the product with each thread's run of this rank's rows.
+
+        BLAS's own threads stay idle, since they would go on spinning against those of K's next product.
+        """
+        own = self.own
+        assert own is not None
+        if is_device(self.xp):
+            return [product(own, slice(None))]
+        threads = min(thread_count(), int(len(own) * self.width * columns / _LEAST_THREAD_WORK))
+        if threads <= 1:
+            with serial_blas():
+                return [product(own, slice(None))]
+        runs = batches(len(own), math.ceil(len(own) / threads))
+        return threaded_map(lambda run: product(own[run], run), runs)
+
+    def trace(self, gram: Array) -> float:
+        """Return ‖B‖_F², given ``gram()``."""
+        mine = self.bands.mine
+        own_diagonal = gram[np.arange(len(mine)), mine]
+        return float(to_host(self.bands.joined(own_diagonal)).sum(dtype=np.float64))
+
+    def gram(self) -> Array:
+        """Return this rank's rows of the upper triangle of BBᵀ."""
+        comm = self.bands.comm
+        own = self.own
+        gram = self.xp.zeros((len(self.bands.mine), self.bands.count), self.dtype)
+
+        if comm.size == 1 and own is not None:
+
+            def fill(cols: slice) -> None:
+                gram[: cols.stop, cols] = own[: cols.stop].inner_products(own[cols])
+
+            width = tuned(self.xp, host=_HOST_COLUMNS, device=_DEVICE_COLUMNS)
+            tallest_first = batches(self.bands.count, width)[::-1]
+            threaded_map(fill, tallest_first, self.xp)
+            return gram
+
+        # Each band of B passes from its owner to all, so no rank ever holds the whole.
+        for cols, owner, local in self.bands:
+            band = None
+            if own is not None and owner == comm.rank:
+                band = own[local]
+            band = comm.decide(band, owner)
+            if own is not None and local.stop > 0:
+                gram[: local.stop, cols] = own[: local.stop].inner_products(band)
+        return gram
+
+    def to_arrays(self) -> Arrays:
+        """Return all the ranks' rows, still in factored form. Collective."""
+        mine = self.bands.mine
+        own = self.own
+        grids = self.bands.comm.decide(own and [factor.grid for factor in own.factors])  # Rank 0 has rows.
+        if own is None:
+            empty = [
+                RowFactors(grid, np.zeros((0, len(grid))), np.zeros((0, grid.shape[1]))) for grid in grids
+            ]
+            own = Rows(empty, mine, self.width)
+
+        # A sample's inputs are saved for its first row on each rank, and serve the rows that follow.
+        starts_own_sample = np.diff(own.samples, prepend=-1)
+        samples = np.cumsum(self.bands.joined(starts_own_sample)) - 1
+        own_samples = samples[mine[starts_own_sample == 1]]
+        arrays: Arrays = {"samples": samples, "grids": len(grids)}
+        for number, (grid, outputs, inputs) in enumerate(own.factors):
+            arrays[f"{number}/grid"] = grid
+            arrays[f"{number}/outputs"] = by_rows(outputs, mine, self.bands.count)
+            arrays[f"{number}/inputs"] = by_rows(inputs, own_samples, samples[-1] + 1)
+        return arrays
+
+    @classmethod
+    def from_arrays(cls, archive: Archive, K: Matrix) -> "Factor":
+        order = K.shape[0]
+        samples = archive.indices("samples", (None,), archive.nbytes)
+        bands = Bands(len(samples), K.comm)
+        own_samples, sample_of_own_row = np.unique(samples[bands.mine], return_inverse=True)
+        factors = []
+        for number in range(archive.count("grids")):
+            grid = archive.indices(f"{number}/grid", (None, None), order)
+            units, features = grid.shape
+            outputs = archive.rows(f"{number}/outputs", (len(samples), units), bands.mine)
+            inputs = archive.rows(f"{number}/inputs", (samples.max(initial=0) + 1, features), own_samples)
+            factors.append(RowFactors(grid, K.xp.asarray(outputs), K.xp.asarray(inputs)))
+        if len(bands.mine) == 0:
+            return cls.of(K, bands, None)
+        return cls.of(K, bands, Rows(factors, sample_of_own_row, order))
