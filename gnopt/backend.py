@@ -33,6 +33,9 @@ Sparse: TypeAlias = Any
 
 Setting = TypeVar("Setting")
 
+_TRANSPOSED_ENTRIES = 1 << 15
+"""A band of so many stays in the second-level cache while each of its columns is copied."""
+
 PANEL_ENTRIES = 1 << 22
 """The numbers that one core works on at once: 32 MB in float64, the order of a last-level cache."""
 
@@ -197,6 +200,16 @@ def batches(count: int, most: int) -> list[slice]:
 
 
 # Operations that each library does best in its own way
+
+
+def by_columns(matrix: Array) -> Array:
+    """Return a host matrix in Fortran's order. NumPy would read all of a tall one for each of its columns."""
+    if matrix.flags.f_contiguous:
+        return matrix
+    copy = np.empty(matrix.shape, matrix.dtype, order="F")
+    for rows in batches(len(matrix), _TRANSPOSED_ENTRIES // matrix.shape[1]):
+        copy[rows] = matrix[rows]
+    return copy
 
 
 def dots(a: Array, b: Array, axis: int) -> Array:

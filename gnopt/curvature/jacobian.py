@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, is_device
+from gnopt.backend import Array, Indices, by_columns, is_device
 from gnopt.curvature.batches import Batch, Batches, BatchesInMemory
 from gnopt.curvature.factors import Factors
 from gnopt.curvature.kept.store import KeptRuns
@@ -21,9 +21,6 @@ from gnopt.threads import threaded_accumulate, threaded_sum
 
 _FACTOR_SHARE = 1 / 3
 """Factors take at most this share of the budget. Every product needs activations, but only entries these."""
-
-ENTRYWISE_COST = 60
-"""An activation's entrywise steps in a product take as long as this many multiply-adds inside BLAS."""
 
 _PLAIN_ENTRY_COST = 1.5
 """For each sample, in a large block: one multiply-add, and a share of the coupling of the two units."""
@@ -99,15 +96,11 @@ class ModelJacobian(StackedJacobian[Panel]):
     def costs(self, sample_count: int) -> Costs:
         """Return those of K on so many samples."""
         structure = self.model.structure
-        # A product is a forward and a reverse pass, each with a multiply-add for every use of a weight.
-        in_layers = sum(2 * layer.uses * layer.size for layer in structure.layers)
-        product = in_layers + ENTRYWISE_COST * structure.activations
-
         # An entry of any parameter but a plain layer's is an inner product of whole columns.
         plain = sum(layer.size for layer in structure.layers if layer.is_plain)
         share_of_others = (structure.size - plain) / structure.size
         entry = _PLAIN_ENTRY_COST + share_of_others * self.model.sensitivities_per_unit
-        return Costs(sample_count * product, sample_count * entry)
+        return Costs(sample_count * structure.product_cost, sample_count * entry)
 
     def astype(self, dtype: Any) -> "ModelJacobian":
         model = self.model.with_parameters(self.model.parameters.astype(dtype))
@@ -116,7 +109,7 @@ class ModelJacobian(StackedJacobian[Panel]):
     def gram_product(self, vectors: Array) -> Array:
         if is_device(self.xp):
             return super().gram_product(vectors)
-        vectors = np.asfortranarray(vectors)  # Every panel reads them a few columns at a time.
+        vectors = by_columns(vectors)  # Every panel reads them a few columns at a time.
 
         def add_panel(sums: list[Array], panel: Panel) -> None:
             panel.add_gram_product(sums[0], vectors)

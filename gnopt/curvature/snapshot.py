@@ -26,6 +26,9 @@ _FEWEST_SAMPLES = 128
 _MOST_SAMPLES = 1024
 """More make BLAS no faster, and leave too few batches to divide between threads."""
 
+_WORTH_A_THREAD = 10_000_000
+"""With fewer multiply-adds for each, a product took longer on two threads than in one piece."""
+
 
 def held(
     samples: Batch, model: Model, memory_budget: int, checked: Callable[[Batch], Batch] = lambda batch: batch
@@ -109,7 +112,8 @@ def _batch_size(count: int, model: Model) -> int:
     cached = _CACHED_BYTES // (structure.widest * model.dtype.itemsize)
     largest = min(_MOST_SAMPLES, max(_FEWEST_SAMPLES, cached))
     # Shrink the batches until every thread has equally many.
-    threads = thread_count()
+    threads_with_work = count * structure.product_cost // _WORTH_A_THREAD
+    threads = max(1, min(thread_count(), threads_with_work))
     rounds = max(1, math.ceil(count / (largest * threads)))
     even = math.ceil(count / (rounds * threads))
     return max(even, min(largest, _FEWEST_SAMPLES))

@@ -10,6 +10,9 @@ import numpy as np
 from gnopt.backend import Indices
 from gnopt.curvature.layer_grid import LayerGrid, Stretch
 
+ENTRYWISE_COST = 60
+"""An activation's entrywise steps in a product take as long as this many multiply-adds inside BLAS."""
+
 
 @dataclass(frozen=True, eq=False)
 class Structure:
@@ -37,6 +40,12 @@ class Structure:
     def outputs(self) -> int:
         """The number of one sample's outputs."""
         return math.prod(self.output_shape)
+
+    @property
+    def product_cost(self) -> int:
+        """The multiply-adds of K·v for one sample: in each of two passes, one for every use of a weight."""
+        in_layers = sum(2 * layer.uses * layer.size for layer in self.layers)
+        return in_layers + ENTRYWISE_COST * self.activations
 
     @property
     def free_count(self) -> int:

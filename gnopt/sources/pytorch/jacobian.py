@@ -10,10 +10,11 @@ from typing import Any
 
 from gnopt.backend import Array, Indices
 from gnopt.curvature.batches import Batch, Batches, BatchesInMemory
-from gnopt.curvature.jacobian import ENTRYWISE_COST, ModelJacobian
+from gnopt.curvature.jacobian import ModelJacobian
 from gnopt.curvature.model import Model
 from gnopt.curvature.panel import Panel
 from gnopt.curvature.snapshot import copy_for
+from gnopt.curvature.structure import ENTRYWISE_COST
 from gnopt.errors import BudgetError
 from gnopt.matrices.base import TILE, Costs, Request
 from gnopt.matrices.jacobian import Jacobian, KroneckerFactors
