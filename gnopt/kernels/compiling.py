@@ -15,6 +15,7 @@ from typing import Any
 
 import numba
 from numba.core.caching import FunctionCache
+from numba.extending import register_jitable
 
 
 def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -36,6 +37,14 @@ def kernel(**options: Any) -> Callable[[Callable[..., Any]], Any]:
         return dispatcher
 
     return compile_lazily
+
+
+def subroutine(**options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Return a decorator for a function that only kernels call, and that allocates and raises nothing.
+
+    It gets no entry from Python and no cache of its own, which can take longer to compile than its body.
+    """
+    return register_jitable(_nrt=False, error_model="numpy", no_cfunc_wrapper=True, **options)
 
 
 class _LabelledFiles:

@@ -9,6 +9,7 @@ The three functions are the three derivatives of one sum, Σ x[n, c, h, v]·w[k,
 is given the operands in two of these *roles*, and computes the third. This module checks them, and chooses:
 
     direct_convolution     dense operands on the CPU
+    blas_convolution       the same, where the convolution is little more than one matrix product
     convolution_by_taps    the same, if they hold an infinity or a NaN
     sparse_convolution     a very sparse operand on the CPU
     cuda.direct            few channels and filters on a GPU
@@ -16,6 +17,7 @@ is given the operands in two of these *roles*, and computes the third. This modu
 """
 
 import math
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +26,7 @@ import numpy as np
 from gnopt.backend import Array, is_sparse, namespace
 from gnopt.checks import real_array
 from gnopt.errors import InputError
-from gnopt.kernels import convolution_by_taps, direct_convolution, sparse_convolution
+from gnopt.kernels import blas_convolution, convolution_by_taps, direct_convolution, sparse_convolution
 from gnopt.kernels.cuda import direct as cuda_direct
 from gnopt.kernels.cuda import images as cuda_images
 from gnopt.kernels.sparse_convolution import DOUT, W, X
@@ -44,7 +46,25 @@ from gnopt.threads import serial_blas
 _SPARSE_ENOUGH = 1 / 400
 """The share of stored entries below which a scalar loop over them beats the dense kernels."""
 
+_FILTERS_PER_OUTPUT = 2
+"""With more filters than this for each output, writing out the im2col matrix costs less than packing w."""
+
+_POINTWISE_PIXELS = 128
+"""BLAS packs w again for each image, which an image of fewer pixels does not repay."""
+
+_POINTWISE_CHANNELS = 4
+"""With fewer channels or filters than this, BLAS is slower than the direct kernels."""
+
+_FOLDING_COST = 8
+"""Adding a tap's sums to the strips, on the way to dx, takes about as long as this many more filters."""
+
+_FLIPPING_COST = 128
+"""Turning w round takes about as long as this many more pixels."""
+
 _NAMES = {X: "x", W: "w", DOUT: "dout"}
+
+Route = Callable[[Array, Array, Window, Array], None]
+"""Fills its last argument from two dense operands, which are in the order x, w, dout."""
 
 
 @traceable
@@ -140,9 +160,12 @@ def _convolve(
     if first.size == 0 or second.size == 0 or out.size == 0:
         out[...] = 0
     elif is_on_host:
-        _convolve_on_host(target, first, second, window, out)
+        _route_on_host(target, shapes, window)(first, second, window, out)
+        if _may_have_spread_nan(target, first, second, out):
+            _route_in(convolution_by_taps, target)(first, second, window, out)
     else:
-        _run(_method_on_device(target, shapes[W], window, out.dtype), target, first, second, window, out)
+        method = _method_on_device(target, shapes[W], window, out.dtype)
+        _route_in(method, target)(first, second, window.without_idle_strides(), out)
     return out
 
 
@@ -187,13 +210,39 @@ def _convolve_sparse(
     return out
 
 
-def _convolve_on_host(target: int, first: Array, second: Array, window: Window, out: Array) -> None:
-    _run(direct_convolution, target, first, second, window, out)
-    # The direct kernels multiply by zeros of their own, which can spread a NaN. In the forward direction only
-    # the filter meets such zeros.
-    suspect = second if target == DOUT else out
-    if _may_be_not_finite(suspect):
-        _run(convolution_by_taps, target, first, second, window, out)
+def _route_on_host(target: int, shapes: list[tuple[int, ...]], window: Window) -> Route:
+    """Return the quickest way to the array in the role ``target``."""
+    images = shapes[X][0]
+    filters, channels = shapes[W][:2]
+    pixels = math.prod(window.image)
+    outputs = math.prod(window.output)
+    has_stride = window.stride != (1, 1)
+
+    if window.size == window.image and window.padding == (0, 0):
+        return {
+            DOUT: blas_convolution.whole_image_forward,
+            W: blas_convolution.whole_image_backward_filter,
+            X: blas_convolution.whole_image_backward_data,
+        }[target]
+
+    is_pointwise = window.size == (1, 1) and window.padding == (0, 0) and pixels == outputs
+    if is_pointwise and pixels >= _POINTWISE_PIXELS and min(filters, channels) >= _POINTWISE_CHANNELS:
+        if target == DOUT:
+            return blas_convolution.pointwise_forward
+        if target == X:
+            return blas_convolution.pointwise_backward_data
+
+    if filters > _FILTERS_PER_OUTPUT * images * outputs:
+        return _route_in(blas_convolution, target)
+
+    can_flip = not has_stride and window.padding[0] < window.size[0] and window.padding[1] < window.size[1]
+    # Flipped, it is dout that is unfolded, which pays only if it has few more channels than dx.
+    if target == X and can_flip and filters <= 2 * channels:
+        flipped_cost = (images * pixels + _FLIPPING_COST) * filters
+        folded_cost = images * outputs * (filters + _FOLDING_COST)
+        if flipped_cost < folded_cost:
+            return direct_convolution.backward_data_by_flipping
+    return _route_in(direct_convolution, target)
 
 
 def _method_on_device(target: int, w_shape: tuple[int, ...], window: Window, dtype: Any) -> ModuleType:
@@ -203,17 +252,19 @@ def _method_on_device(target: int, w_shape: tuple[int, ...], window: Window, dty
     return cuda_images
 
 
-def _may_be_not_finite(array: Array) -> bool:
-    """Test the sum of squares, which is the quickest way. Its overflow costs only time."""
+def _route_in(method: ModuleType, target: int) -> Route:
+    """The modules for dense operands all have the same three functions."""
+    return {X: method.backward_data, W: method.backward_filter, DOUT: method.forward}[target]
+
+
+def _may_have_spread_nan(target: int, first: Array, second: Array, out: Array) -> bool:
+    """Return whether an infinity or a NaN may have met the zeros with which the quick routes pad.
+
+    Only w meets those on the way to y or dx. Either the cause or the result shows it, so the smaller is read.
+    """
+    causes = {DOUT: [second], X: [first], W: [first, second]}[target]
+    suspects = min(causes, [out], key=lambda arrays: sum(array.size for array in arrays))
     # Once woken, BLAS's own threads spin for a while, which would halve the speed of the next convolution.
     with serial_blas():
-        return not math.isfinite(np.vdot(array, array))
-
-
-def _run(method: ModuleType, target: int, first: Array, second: Array, window: Window, out: Array) -> None:
-    """Fill ``out`` by one of the modules for dense operands, which all have the same three functions."""
-    # With one output along an axis, its stride means nothing, and its phases would only take memory.
-    down = window.stride[0] if window.output[0] > 1 else 1
-    across = window.stride[1] if window.output[1] > 1 else 1
-    functions = {X: method.backward_data, W: method.backward_filter, DOUT: method.forward}
-    functions[target](first, second, window._replace(stride=(down, across)), out)
+        # The sum of squares is the quickest test. Its overflow costs only time.
+        return not all(math.isfinite(np.vdot(array, array)) for array in suspects)

@@ -7,10 +7,11 @@ import numpy as np
 
 from gnopt.backend import Array, batches, namespace
 from gnopt.errors import InputError
-from gnopt.kernels.compiling import kernel
+from gnopt.kernels.compiling import kernel, subroutine
 from gnopt.kernels.convolution import conv2d, conv2d_backward_data
 from gnopt.kernels.cuda import images as cuda
 from gnopt.kernels.windows import (
+    Pair,
     Window,
     floats,
     four_axes,
@@ -132,7 +133,7 @@ def _find_maxima(
 def _scan_windows(
     x: Array, first: int, stop: int, window: Window, outputs: Array, positions: Array | None, dx: Array | None
 ) -> None:
-    """``_find_maxima`` for a range of planes, with flat arrays. Unsigned indices need no test of sign."""
+    """``_find_maxima`` for a range of planes, with flat arrays."""
     height, width = window.image
     rows, cols = window.output
     for plane in range(first, stop):
@@ -142,20 +143,42 @@ def _scan_windows(
             for q in range(cols):
                 left = q * window.stride[1] - window.padding[1]
                 right = min(left + window.size[1], width)
-                best = np.uint64((plane * height + max(top, 0)) * width + max(left, 0))
-                largest = x[best]
-                for h in range(max(top, 0), bottom):
-                    for v in range(max(left, 0), right):
-                        pixel = np.uint64((plane * height + h) * width + v)
-                        # A larger pixel or a NaN wins, unless a NaN has won already. This is written
-                        # without a branch, whose outcome the processor could not predict.
-                        wins = (not x[pixel] <= largest) & (largest == largest)
-                        best = pixel if wins else best
-                        largest = x[pixel] if wins else largest
+                corner = (plane * height + max(top, 0)) * width + max(left, 0)
+                size = (bottom - max(top, 0), right - max(left, 0))
+                largest = _largest(x, corner, size, width)
                 output = (plane * rows + p) * cols + q
                 if dx is not None:
-                    dx[best] += outputs[output]
+                    dx[_first_place(largest, x, corner, size, width)] += outputs[output]
                 else:
                     outputs[output] = largest
                 if positions is not None:
-                    positions[output] = best
+                    positions[output] = _first_place(largest, x, corner, size, width)
+
+
+@subroutine(forceinline=True)
+def _largest(x: Array, corner: int, size: Pair, width: int) -> float:
+    """Return the largest pixel of a window, or NaN if it has one. Unsigned indices need no test of sign."""
+    largest = x[np.uint64(corner)]
+    for r in range(size[0]):
+        for s in range(size[1]):
+            pixel = x[np.uint64(corner + r * width + s)]
+            wins = (pixel > largest) | (pixel != pixel)
+            largest = pixel if wins else largest
+    return largest
+
+
+@subroutine(forceinline=True)
+def _first_place(largest: float, x: Array, corner: int, size: Pair, width: int) -> int:
+    """Return where a window first holds its largest pixel.
+
+    This counts the steps to it. To stop there would take a branch, which the processor cannot predict.
+    """
+    place = corner
+    is_before = True
+    for r in range(size[0]):
+        for s in range(size[1]):
+            pixel = x[np.uint64(corner + r * width + s)]
+            is_before &= (pixel != largest) & (pixel == pixel)
+            place += is_before
+        place += is_before * (width - size[1])
+    return place

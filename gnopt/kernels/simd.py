@@ -23,7 +23,7 @@ Each operation is a Numba intrinsic. Its body runs at compile time, on the *type
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +59,9 @@ TILE_WIDTH = 4 if VECTOR_BYTES == 64 else 2
 
 TileSide = tuple[int, ...]
 """A side of a tile, given as a tuple of that length. The length is part of the type, so Numba knows it."""
+
+WIDEST_STRIDE = 4
+"""Beyond this, shuffling whole vectors is little faster than taking entries one by one."""
 
 CACHE_LINE_BYTES = 64
 
@@ -206,6 +209,24 @@ def broadcast(_: Any, array: Any, offsets: Any, shift: Any) -> Any:
     return _definition(_Vector(array.dtype), len(offsets), (array, offsets, types.intp), emit)
 
 
+@intrinsic
+def load_strided(_: Any, array: Any, offset: Any, stride: Any) -> Any:
+    """Return a tile of one vector, which holds array[offset + lane·stride].
+
+    It reads ``stride`` whole vectors, where the stride is at most ``WIDEST_STRIDE``.
+    """
+
+    def emit(builder: Any, vector: Any, data: Any, offset: Any, stride: Any) -> list[Any]:
+        result = cgutils.alloca_once(builder, vector)
+        for step in _for_each_stride(builder, stride):
+            span = ir.VectorType(vector.element, step * vector.count)
+            entries = builder.load(_address(builder, data, offset, span), align=1)
+            builder.store(_shuffled(builder, entries, range(0, span.count, step)), result)
+        return [builder.load(result)]
+
+    return _definition(_Vector(array.dtype), 1, (array, types.intp, types.intp), emit)
+
+
 # Arithmetic
 
 
@@ -304,6 +325,17 @@ def lowest_bit(_: Any, bits: Any) -> Any:
     return types.int64(types.int64), generate
 
 
+@intrinsic
+def masked(_: Any, tile: Any, flags: Any) -> Any:
+    """Return the tile with zeros in the lanes where the tile ``flags`` has them, even in place of a NaN."""
+
+    def emit(builder: Any, vector: Any, tile: Any, flags: Any) -> list[Any]:
+        kept = [builder.fcmp_ordered(">", lanes, vector(None)) for lanes in flags]
+        return [builder.select(*pair, vector(None)) for pair in zip(kept, tile, strict=True)]
+
+    return _definition(tile.dtype, len(tile), (tile, flags), emit)
+
+
 # Writing to memory
 
 
@@ -314,6 +346,33 @@ def store(_: Any, array: Any, offsets: Any, shift: Any, tile: Any) -> Any:
     def emit(builder: Any, vector: Any, data: Any, offsets: Any, shift: Any, tile: Any) -> None:
         for offset, values in zip(offsets, tile, strict=True):
             builder.store(values, _address(builder, data, builder.add(offset, shift), vector), align=1)
+
+    return _definition(tile.dtype, 0, (array, offsets, types.intp, tile), emit)
+
+
+@intrinsic
+def add_strided(_: Any, array: Any, offset: Any, stride: Any, tile: Any) -> Any:
+    """The transpose of ``load_strided``. It rewrites ``stride`` whole vectors, adding zeros in between."""
+
+    def emit(builder: Any, vector: Any, data: Any, offset: Any, stride: Any, tile: Any) -> None:
+        for step in _for_each_stride(builder, stride):
+            span = ir.VectorType(vector.element, step * vector.count)
+            lanes = [vector.count if k % step else k // step for k in range(span.count)]
+            address = _address(builder, data, offset, span)
+            total = builder.fadd(builder.load(address, align=1), _shuffled(builder, tile[0], lanes))
+            builder.store(total, address, align=1)
+
+    return _definition(tile.dtype, 0, (array, types.intp, types.intp, tile), emit)
+
+
+@intrinsic
+def accumulate(_: Any, array: Any, offsets: Any, shift: Any, tile: Any) -> Any:
+    """Add each vector to the one at its offset + shift. They are taken in turn, so they may overlap."""
+
+    def emit(builder: Any, vector: Any, data: Any, offsets: Any, shift: Any, tile: Any) -> None:
+        for offset, values in zip(offsets, tile, strict=True):
+            address = _address(builder, data, builder.add(offset, shift), vector)
+            builder.store(builder.fadd(builder.load(address, align=1), values), address, align=1)
 
     return _definition(tile.dtype, 0, (array, offsets, types.intp, tile), emit)
 
@@ -365,6 +424,16 @@ def prefetch(_: Any, array: Any, offset: Any) -> Any:
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), [address, for_reading, nearest_level, data_cache])
 
     return _definition(types.intp, 0, (array, types.intp), emit)
+
+
+@intrinsic
+def ticks(_: Any) -> Any:
+    """Return the processor's count of time, in a unit of its own."""
+
+    def generate(context: Any, builder: Any, *_: Any) -> Any:
+        return _call(builder, "llvm.readcyclecounter", ir.IntType(64), [])
+
+    return types.int64(), generate
 
 
 # What the intrinsics are made of
@@ -441,6 +510,25 @@ def _in_every_lane(builder: Any, scalar: Any, lanes: int) -> Any:
 def _first_lanes_mask(builder: Any, count: Any, lanes: int) -> Any:
     lane_numbers = ir.VectorType(count.type, lanes)([count.type(k) for k in range(lanes)])
     return builder.icmp_signed("<", lane_numbers, _in_every_lane(builder, count, lanes))
+
+
+def _shuffled(builder: Any, values: Any, lanes: Sequence[int]) -> Any:
+    """Return a vector of these lanes. A lane past the last stands for zero."""
+    order = ir.VectorType(cgutils.int32_t, len(lanes))([cgutils.int32_t(lane) for lane in lanes])
+    return builder.shuffle_vector(values, values.type(None), order)
+
+
+def _for_each_stride(builder: Any, stride: Any) -> Iterator[int]:
+    """Yield each stride as a constant, which a shuffle needs, with the builder in that stride's branch."""
+    end = builder.append_basic_block()
+    switch = builder.switch(stride, end)
+    for step in range(1, WIDEST_STRIDE + 1):
+        branch = builder.append_basic_block()
+        switch.add_case(step, branch)
+        builder.position_at_end(branch)
+        yield step
+        builder.branch(end)
+    builder.position_at_end(end)
 
 
 def _call(builder: Any, name: str, result_type: Any, arguments: list[Any], **options: Any) -> Any:

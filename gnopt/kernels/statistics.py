@@ -33,11 +33,6 @@ def convolution_statistics() -> Iterator[Statistics]:
         _LISTENERS.remove(statistics)
 
 
-def is_listening() -> bool:
-    """Return whether any statistics are being collected."""
-    return bool(_LISTENERS)
-
-
 def add_to_statistics(field: str, amount: float) -> None:
     """Add to one field of the statistics of every block that is open."""
     for statistics in list(_LISTENERS):
@@ -45,9 +40,9 @@ def add_to_statistics(field: str, amount: float) -> None:
             setattr(statistics, field, getattr(statistics, field) + amount)
 
 
-def timed(phase: str, function: Callable[..., Any], *arguments: Any) -> None:
-    """Call the function, and count its time under ``"im2col"`` or ``"product"``."""
+def timed(phase: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Return the function's result, and count its time under ``"im2col"`` or ``"product"``."""
     start = time.perf_counter()
-    function(*arguments)
-    if _LISTENERS:
-        add_to_statistics(f"{phase}_seconds", time.perf_counter() - start)
+    result = function(*arguments)
+    add_to_statistics(f"{phase}_seconds", time.perf_counter() - start)
+    return result

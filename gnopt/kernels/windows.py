@@ -29,6 +29,12 @@ class Window(NamedTuple):
     padding: Pair
     output: Pair
 
+    def without_idle_strides(self) -> "Window":
+        """With one output along an axis, its stride means nothing, and a long one only slows a kernel."""
+        down = self.stride[0] if self.output[0] > 1 else 1
+        across = self.stride[1] if self.output[1] > 1 else 1
+        return self._replace(stride=(down, across))
+
 
 def window_over(image: Any, size: Any, stride: Any, padding: Any) -> Window:
     """Return the window on an image of (height, width). The others are each one number or two."""

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import gnopt
 from gnopt import kernels
+from gnopt.kernels import blas_convolution, convolution_plan
 from tests.oracles import assert_close
 
 REFERENCE = dict(np.load(Path(__file__).with_name("systemds_reference.npz")))
@@ -72,9 +73,9 @@ def rows(array):
     geometry=axes(),
     counts=st.tuples(st.integers(1, 4), st.integers(1, 10), st.integers(1, 10)),
     dtype=st.sampled_from([np.float32, np.float64]),
-    group=st.sampled_from([1, 10**9]),
+    sparse_enough=st.sampled_from([0, 2]),
 )
-def test_convolutions_against_a_naive_loop(geometry, counts, dtype, group):
+def test_convolutions_against_a_naive_loop(geometry, counts, dtype, sparse_enough):
     (image, size, *steps), (n, c, k), rng = geometry, counts, np.random.default_rng(0)
     (places, output), tolerance = taps(*geometry), 500 * np.finfo(dtype).eps
     x, w, dout = (
@@ -86,8 +87,7 @@ def test_convolutions_against_a_naive_loop(geometry, counts, dtype, group):
         dw[:, :, r, s] += dout[:, :, p, q].T @ x[:, :, h, v]
         dx[:, :, h, v] += dout[:, :, p, q] @ w[:, :, r, s]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("gnopt.kernels.direct_convolution._GROUP_BYTES", group)
-        patch.setattr("gnopt.kernels.convolution._SPARSE_ENOUGH", 0 if group == 1 else 2)
+        patch.setattr("gnopt.kernels.convolution._SPARSE_ENOUGH", sparse_enough)
         for first, second in [(np.asarray, np.asarray), (rows, np.asarray), (np.asarray, rows), (rows, rows)]:
             outs = [np.full(array.shape, np.nan, dtype) for array in (y, dw, dx)]
             kernels.conv2d(first(x), second(w), *steps, x_shape=x.shape, w_shape=w.shape, out=outs[0])
@@ -103,6 +103,67 @@ def test_convolutions_against_a_naive_loop(geometry, counts, dtype, group):
     assert_close(
         kernels.col2im(w.reshape(k, -1).T @ dout.reshape(n, k, -1), x.shape, size, *steps), dx, tolerance
     )
+
+
+def assert_agree_with_im2col(counts, geometry, dtype):
+    images, channels, filters = counts
+    image, size, *steps = geometry
+    rng = np.random.default_rng(0)
+    # Sums of small integers are exact in any order.
+    x = rng.integers(-3, 4, (images, channels, *image)).astype(dtype)
+    w = rng.integers(-3, 4, (filters, channels, *size)).astype(dtype)
+    cols = kernels.im2col(x, size, *steps)
+    by_filter = w.reshape(filters, -1)
+
+    y = kernels.conv2d(x, w, *steps)
+    np.testing.assert_array_equal(y.reshape(images, filters, -1), by_filter @ cols)
+
+    dout = rng.integers(-3, 4, y.shape).astype(dtype)
+    flat_dout = dout.reshape(images, filters, -1)
+    dw = kernels.conv2d_backward_filter(x, dout, w.shape, *steps, out=np.full_like(w, 99))
+    np.testing.assert_array_equal(dw.reshape(filters, -1), np.tensordot(flat_dout, cols, ((0, 2), (0, 2))))
+    dx = kernels.conv2d_backward_data(w, dout, x.shape, *steps, out=np.full_like(x, 99))
+    np.testing.assert_array_equal(dx, kernels.col2im(by_filter.T @ flat_dout, x.shape, size, *steps))
+
+
+@settings(max_examples=150)
+@given(
+    geometry=axes(),
+    counts=st.tuples(st.integers(1, 7), st.integers(1, 12), st.integers(1, 20)),
+    dtype=st.sampled_from([np.float32, np.float64]),
+    threads=st.integers(1, 5),
+    line_bytes=st.sampled_from([1, 100, 400, 4096]),
+    block_bytes=st.sampled_from([1, 10_000, 10**6]),
+)
+def test_any_way_of_cutting_the_work(geometry, counts, dtype, threads, line_bytes, block_bytes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(convolution_plan, "useful_threads", lambda work: threads)
+        patch.setattr(convolution_plan, "_LINE_BYTES", line_bytes)
+        patch.setattr(convolution_plan, "_BLOCK_BYTES", block_bytes)
+        patch.setattr("gnopt.kernels.direct_convolution.plan_share", convolution_plan.plan_share.__wrapped__)
+        assert_agree_with_im2col(counts, geometry, dtype)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("counts", "geometry"),
+    [
+        pytest.param((2, 5, 7), ((12, 13), (1, 1), 1, 0), id="pointwise, few images"),
+        pytest.param((13, 5, 7), ((12, 13), (1, 1), 1, 0), id="pointwise, many images"),
+        pytest.param((5, 3, 4), ((4, 6), (4, 6), 2, 0), id="whole image"),
+        pytest.param((2, 7, 30), ((5, 4), (3, 2), (2, 3), (1, 0)), id="few outputs"),
+        pytest.param((9, 6, 5), ((20, 19), (3, 4), 1, (0, 3)), id="flipped"),
+        pytest.param((3, 2, 141), ((13, 14), (2, 2), 2, 1), id="many filters"),
+        pytest.param((2, 2, 5), ((30, 33), (13, 12), 1, 2), id="many taps"),
+        pytest.param((3, 2, 5), ((20, 130), (3, 9), (5, 7), 2), id="long strides"),
+        pytest.param((1, 2, 3), ((1, 3000), (1, 5), 1, (0, 2)), id="one long row"),
+    ],
+)
+def test_each_route(counts, geometry, dtype, threads, monkeypatch):
+    for module in (convolution_plan, blas_convolution):
+        monkeypatch.setattr(module, "useful_threads", lambda work: threads)
+    assert_agree_with_im2col(counts, geometry, dtype)
 
 
 @settings(max_examples=60)
@@ -167,6 +228,12 @@ def test_nan_spreads_no_further_than_its_windows():
     x[0, 0, 0, 5] = np.nan
     assert np.argwhere(np.isnan(kernels.conv2d(x, np.ones((1, 1, 3, 3))))).tolist() == [[0, 0, 0, 3]]
     assert np.argwhere(np.isnan(kernels.max_pool(x, 2))).tolist() == [[0, 0, 0, 2]]
+
+
+def test_the_first_nan_of_a_window_gets_its_gradient():
+    x = np.array([[[[np.inf, 1, 2], [3, np.nan, np.nan]]]])
+    dx = kernels.max_pool_backward(x, np.ones((1, 1, 1, 1)), (2, 3))
+    assert dx.ravel().tolist() == [0, 0, 0, 0, 1, 0]
 
 
 def test_scratch_memory_does_not_grow_with_the_batch(rng):
