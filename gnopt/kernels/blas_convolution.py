@@ -6,6 +6,7 @@ the others      With few outputs and many filters, the im2col matrix is small be
 """
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -57,7 +58,7 @@ def _mix_channels(matrix: Array, images: Array, out: Array) -> None:
     images = images.reshape(*images.shape[:2], -1)
     out = out.reshape(*out.shape[:2], -1)
     threads = useful_threads(len(matrix) * images.size)
-    parts: list[tuple]
+    parts: list[tuple[Any, ...]]
     if len(images) >= _EVEN_SHARE * threads:
         parts = [(part,) for part in _cut(len(images), threads)]
     else:

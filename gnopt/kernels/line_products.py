@@ -107,7 +107,7 @@ def _pack_weights(packed: Array, weights: Array, steps: Pair, rows: int, terms: 
 
 @subroutine(forceinline=True)
 def _combine_tile(
-    operands: tuple, i: int, t: int, adds: bool, weight_rows: tuple[int, ...], width: TileSide
+    operands: tuple[Array, ...], i: int, t: int, adds: bool, weight_rows: tuple[int, ...], width: TileSide
 ) -> None:
     target, rows, source, terms, packed = operands
     vectors = multiples(width, lanes_of(source))
