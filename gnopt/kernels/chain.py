@@ -46,9 +46,12 @@ def chain_product(layers: Sequence[Layer], directions: Array, curve: Callable[[A
         if before.slope is not None:
             tangent *= before.slope
         tangent = _tangent(layer, directions, tangent)
+    return chain_pull_back(layers, curve(tangent), directions.shape[1])
 
-    cotangent = curve(tangent)
-    images = np.empty(directions.shape, directions.dtype)
+
+def chain_pull_back(layers: Sequence[Layer], cotangent: Array, size: int) -> Array:
+    """Return the gradient in the ``size`` parameters for each cotangent of the last layer's own results."""
+    images = np.empty((len(cotangent), size), np.result_type(cotangent, layers[0].weight))
     for number in range(len(layers) - 1, 0, -1):
         _write_gradient(images, layers[number], cotangent)
         cotangent = stacked_product(layers[number].weight.T, cotangent)

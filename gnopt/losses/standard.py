@@ -1,11 +1,12 @@
 """The losses that have names."""
 
 import copy
+from abc import abstractmethod
 from typing import Any
 
 import numpy as np
 
-from gnopt.autodiff import logsumexp, sigmoid_derivative
+from gnopt.autodiff import logsumexp, sigmoid, sigmoid_derivative
 from gnopt.backend import Array, namespace
 from gnopt.checks import finite_array, one_of, real_array
 from gnopt.errors import InputError
@@ -18,6 +19,15 @@ class _StandardLoss(Loss):
     has_diagonal_root = True
     has_exact_root = True
 
+    def gradient(self, outputs: Array, targets: Array) -> Array:
+        # Tracing takes most of a small gradient's time, but a subclass may have another value.
+        if name_of(self) is None:
+            return super().gradient(outputs, targets)
+        return self._gradient_by_formula(outputs, targets)
+
+    @abstractmethod
+    def _gradient_by_formula(self, outputs: Array, targets: Array) -> Array: ...
+
     def identity(self) -> str:
         # Files outlive changes to gnopt's own code, so its losses go by their names alone.
         return type(self).__name__ if name_of(self) else super().identity()
@@ -28,6 +38,9 @@ class Squared(_StandardLoss):
 
     def value(self, outputs: Array, targets: Array) -> Array:
         return (outputs - targets.astype(outputs.dtype, copy=False)) ** 2 / 2
+
+    def _gradient_by_formula(self, outputs: Array, targets: Array) -> Array:
+        return outputs - targets.astype(outputs.dtype, copy=False)
 
     def root(self, outputs: Array, targets: Array | None) -> DiagonalRoot:
         return DiagonalRoot(namespace(outputs).ones((1, 1), outputs.dtype))
@@ -46,6 +59,11 @@ class BinaryCrossEntropy(_StandardLoss):
     def value(self, outputs: Array, targets: Array) -> Array:
         y = targets.astype(outputs.dtype, copy=False)
         return y * np.logaddexp(0, -outputs) + (1 - y) * np.logaddexp(0, outputs)
+
+    def _gradient_by_formula(self, outputs: Array, targets: Array) -> Array:
+        y = targets.astype(outputs.dtype, copy=False)
+        # This is σ(f) − y, which would cancel where the logit is sure and right.
+        return (1 - y) * sigmoid(outputs) - y * sigmoid(-outputs)
 
     def root(self, outputs: Array, targets: Array | None) -> DiagonalRoot:
         return DiagonalRoot(sigmoid_derivative(outputs) ** 0.5)
@@ -67,11 +85,17 @@ class CrossEntropy(_StandardLoss):
             return surprise * targets.astype(outputs.dtype, copy=False)
         return surprise[np.arange(len(targets)), targets]
 
+    def _gradient_by_formula(self, outputs: Array, targets: Array) -> Array:
+        probabilities = _softmax(outputs)
+        if targets.ndim == 2:
+            y = targets.astype(outputs.dtype, copy=False)
+            return probabilities * y.sum(axis=1, keepdims=True) - y
+        is_label = targets == namespace(outputs).arange(outputs.shape[1])[:, None]
+        return probabilities - is_label.T
+
     def root(self, outputs: Array, targets: Array | None) -> DiagonalRoot:
-        logits = outputs.T
-        probabilities = namespace(logits).exp(logits - logits.max(axis=0))
-        probabilities /= probabilities.sum(axis=0)
-        return DiagonalRoot((probabilities**0.5).T, probabilities.T)
+        probabilities = _softmax(outputs)
+        return DiagonalRoot((probabilities.T**0.5).T, probabilities)
 
     def check_outputs(self, shape: tuple[int, ...]) -> None:
         if len(shape) != 2 or shape[1] < 2:
@@ -90,6 +114,14 @@ class CrossEntropy(_StandardLoss):
         is_wrong = (labels < 0) | (labels >= classes) | (labels % 1 != 0)
         refuse_any(is_wrong, labels, f"labels are whole numbers from 0 to {classes - 1}")
         return labels.astype(np.intp)
+
+
+def _softmax(outputs: Array) -> Array:
+    """Return each row's probabilities. It works on the transpose, since CuPy's results lie by rows."""
+    logits = outputs.T
+    probabilities = namespace(logits).exp(logits - logits.max(axis=0))
+    probabilities /= probabilities.sum(axis=0)
+    return probabilities.T
 
 
 LOSSES: dict[str, Loss] = {

@@ -13,6 +13,7 @@ from gnopt.backend import Array, Indices, is_device, namespace
 from gnopt.curvature.input_table import InputTable
 from gnopt.curvature.source import OUTPUTS, Activation, Linearization, Source
 from gnopt.curvature.structure import Structure
+from gnopt.kernels.chain import Layer
 from gnopt.losses.roots import Root
 from gnopt.nn.network import Network
 from gnopt.sources.network_chain import Cut, cut_before_chain
@@ -26,7 +27,7 @@ from gnopt.sources.network_layers import (
     units_by_use,
 )
 from gnopt.sources.network_on_device import DeviceProduct
-from gnopt.sources.network_on_host import HostProduct
+from gnopt.sources.network_on_host import HostProduct, pulled_back
 from gnopt.sources.network_trace import NetworkTrace, trace_network
 
 
@@ -121,14 +122,12 @@ class _NetworkLinearization(Linearization):
         self._host_product: HostProduct | None = None
 
     def fused_product(self, directions: Array, root: Root) -> Array | None:
-        if self._cut is None:
-            return None
-        if is_device(self._xp):
-            return self._device_product(directions[0], root)[None] if len(directions) == 1 else None
-        if self._cut.trunk is not None:  # The trunk's work outweighs what the chain would save.
+        if is_device(self._xp) and self._cut is not None and len(directions) == 1:
+            return self._device_product(directions[0], root)[None]
+        if self._host_chain is None:
             return None
         if self._host_product is None or self._host_product.root is not root:
-            self._host_product = HostProduct(self._cut.chain, root)
+            self._host_product = HostProduct(self._host_chain, root)
         return self._host_product(directions)
 
     @cached_property
@@ -141,6 +140,13 @@ class _NetworkLinearization(Linearization):
         values |= {graph.operations[slot].operands[0]: x for slot, x in self._inputs.items()}
         return cut_before_chain(graph, values, self._derivative, source.layers, source.network.layout)
 
+    @property
+    def _host_chain(self) -> list[Layer] | None:
+        """A perceptron's layers. Any other network's trunk outweighs what its chain would save the host."""
+        if is_device(self._xp) or self._cut is None or self._cut.trunk is not None:
+            return None
+        return self._cut.chain
+
     @cached_property
     def _device_product(self) -> DeviceProduct:
         assert self._cut is not None
@@ -151,6 +157,8 @@ class _NetworkLinearization(Linearization):
         return self._derivative.push_forward(*map(self._xp.ascontiguousarray, by_name.values()))
 
     def pull_back(self, cotangents: Array) -> Array:
+        if self._host_chain is not None:
+            return pulled_back(self._host_chain, cotangents, self._source.network.layout.size)
         pieces = self._derivative.pull_back(cotangents)
         return self._xp.concatenate([piece.reshape(len(cotangents), -1) for piece in pieces], axis=1)
 

@@ -1,8 +1,16 @@
-"""A perceptron's K·V on the host, which ``kernels.chain`` takes in far fewer steps than its graph has."""
+"""A perceptron's K·V and Jᵀ·g on the host, which ``kernels.chain`` takes in fewer steps than its graph."""
 
 from gnopt.backend import Array
-from gnopt.kernels.chain import Layer, chain_product
+from gnopt.kernels.chain import Layer, chain_product, chain_pull_back
 from gnopt.losses.roots import DiagonalRoot, Root
+
+
+def pulled_back(chain: list[Layer], cotangents: Array, size: int) -> Array:
+    """Return Jᵀ·g for cotangents of shape (k, samples, outputs)."""
+    by_output = cotangents.swapaxes(1, 2)
+    if chain[-1].slope is not None:
+        by_output = by_output * chain[-1].slope
+    return chain_pull_back(chain, by_output, size)
 
 
 class HostProduct:

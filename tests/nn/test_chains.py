@@ -41,7 +41,8 @@ def chains(monkeypatch):
 
 
 def by_the_graph(K, V):
-    return K.jacobian.apply_transpose(K.jacobian.apply(V))
+    A = K.jacobian.apply(np.eye(K.shape[0]))
+    return A.T @ (A @ V)
 
 
 @pytest.mark.parametrize("loss", ["squared", "cross_entropy"])
@@ -60,7 +61,7 @@ def test_a_function_that_mixes_units_is_no_slope(function, chains, rng):
     X = rng.standard_normal((40, 5))
     K = gnopt.gauss_newton(net, X)
     v = rng.standard_normal(K.shape[0])
-    assert_close(K @ v, by_the_graph(K, v[:, None])[:, 0])
+    assert_close(K @ v, by_the_graph(K, v))
     assert not chains
 
 
@@ -73,3 +74,24 @@ def test_products_that_are_large_enough_for_the_kernels(columns, order, rng):
     V = np.asarray(rng.standard_normal((K.shape[0], columns)), order=order)
     rows = rng.choice(K.shape[0], 60)
     assert_close((K @ V)[rows], K.jacobian.columns(rows).T @ K.jacobian.apply(V))
+
+
+@pytest.mark.parametrize("size", [1, 40])
+@pytest.mark.parametrize("name", gnopt.losses.standard.LOSSES)
+def test_a_named_loss_has_the_gradient_of_its_value(name, size, rng):
+    loss = gnopt.losses.standard.LOSSES[name]
+    outputs = size * rng.standard_normal((30, 4))
+    labels = rng.integers(0, 4, 30)
+    kinds = [rng.dirichlet(np.ones(4), 30), np.eye(4)[labels]]
+    if name == "cross_entropy":
+        kinds.append(labels)
+    for targets in kinds:
+        assert_close(loss.gradient(outputs, targets), gnopt.autodiff.grad(loss.total)(outputs, targets))
+
+
+def test_a_subclass_of_a_named_loss_has_the_gradient_of_its_own_value():
+    class Cubic(gnopt.losses.standard.Squared):
+        def value(self, outputs, targets):
+            return (outputs - targets) ** 3
+
+    assert Cubic().gradient(np.array([[3.0]]), np.array([[1.0]])) == 12
