@@ -12,13 +12,14 @@ from gnopt.backend import Array
 from gnopt.checks import finite_array, require_memory
 from gnopt.cli.experiment import Data
 from gnopt.cli.readers import COPIES_IN_USE, StoredArray, holds_arrays, stored_array
-from gnopt.cli.text.columns import Columns, distinct_labels, other_columns, require_paired_rows
-from gnopt.cli.text.survey import check_table
-from gnopt.cli.text.table import Table
 from gnopt.errors import InputError
 from gnopt.losses.standard import as_loss
-from gnopt.nn.preparation import NAMES_SHOWN, Preparation, can_reshape, folded
+from gnopt.nn.preparation import Preparation, can_reshape
 from gnopt.parallel import Communicator
+from gnopt.text.columns import Columns, distinct_labels, other_columns, require_paired_rows
+from gnopt.text.names import NAMES_SHOWN, folded
+from gnopt.text.survey import check_table
+from gnopt.text.table import Table
 
 if TYPE_CHECKING:
     from gnopt.cli.modules import UserModule

@@ -1,15 +1,12 @@
 """The sections and keys of an experiment file, each checked before any work starts."""
 
-import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     ValidationInfo,
     model_validator,
@@ -19,6 +16,7 @@ from gnopt.checks import one_of
 from gnopt.cli.user_code import is_reference
 from gnopt.errors import InputError
 from gnopt.solvers.methods import METHODS, as_method
+from gnopt.text.dialect import Dialect, Number, RefuseOrKeep, Section, Whole, Word
 
 MOST_LAYERS = 5_000
 """A residual network of depth 1,000 lists about 3,000."""
@@ -34,28 +32,6 @@ def _names_python(path: Path) -> Path:
     return path
 
 
-def _spelled_plainly(word: Any) -> Any:
-    if not isinstance(word, str):
-        return word
-    return word.strip().lower().replace("-", "_")
-
-
-def _known_encoding(name: str) -> str:
-    try:
-        io.TextIOWrapper(io.BytesIO(), name)
-    except LookupError:
-        raise ValueError(f"unknown text encoding {name!r}") from None
-    if name.lower() in ("utf-8", "utf8"):
-        return "utf-8-sig"  # The same, with or without a byte-order mark.
-    return name
-
-
-def _known_separator(separator: str) -> str:
-    if (len(separator) != 1 and separator != "::") or separator in '"\r\n':
-        raise ValueError(f'{separator!r} is neither one character, such as ";" or "\\t", nor "::"')
-    return separator
-
-
 def _listed(names: Any) -> list[str]:
     """One name or a list of them. Columns without a header are named by numbers."""
     if not isinstance(names, list):
@@ -63,12 +39,6 @@ def _listed(names: Any) -> list[str]:
     if any(isinstance(name, list | dict) for name in names):
         raise ValueError("it must be a name, or a flat list of names")
     return [str(name) for name in names]
-
-
-def _not_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"it is {str(value).lower()}, but should be a number")
-    return value
 
 
 def _few_enough_layers(layers: Any) -> Any:
@@ -87,24 +57,14 @@ def _few_enough_layers(layers: Any) -> Any:
 
 # The kinds of value that a key may have, each with its checks.
 Names = Annotated[list[str], BeforeValidator(_listed)]
-Word = BeforeValidator(_spelled_plainly)
-Number = BeforeValidator(_not_boolean)
 File = Annotated[Path, AfterValidator(_beside_the_file)]
 InPython = Annotated[File, AfterValidator(_names_python)]
 Count = Annotated[int, Field(ge=1), Number]
 Several = Annotated[int, Field(ge=2), Number]
-Whole = Annotated[int, Field(ge=0), Number]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False), Number]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False), Number]
-RefuseOrKeep = Annotated[Literal["refuse", "keep"], Word]
 Layers = Annotated[list[str | list[str]], Field(min_length=1), BeforeValidator(_few_enough_layers)]
 Method = Annotated[str, Word, AfterValidator(lambda name: one_of(name, ["auto", *METHODS], "method"))]
-
-
-class Section(BaseModel):
-    """A table of the file. Its fields are the keys, which docs/command-line.md describes."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True)
 
 
 class Model(Section):
@@ -124,38 +84,6 @@ class Model(Section):
             raise ValueError("it has both layers and a module; give one of them")
         if self.loss_function is not None and self.module is None:
             raise ValueError("loss_function is for a PyTorch module, but the key module is missing")
-        return self
-
-
-class Dialect(Section):
-    """How a text file is written. What is None is found from the file."""
-
-    separator: Annotated[str, AfterValidator(_known_separator)] | None = None
-    decimal: Literal[".", ","] = "."
-    thousands: Literal[".", ",", " ", "'"] | None = None
-    header: bool | None = None
-    row_names: bool | None = None
-    skip_rows: Whole = 0
-    skip_last_rows: Whole = 0
-    totals: RefuseOrKeep = "refuse"
-    encoding: Annotated[str, AfterValidator(_known_encoding)] = "utf-8-sig"
-
-    @property
-    def states_marks(self) -> bool:
-        """Whether the settings say what a point in a number means."""
-        return bool(self.model_fields_set & {"decimal", "thousands"})
-
-    @property
-    def decimal_mark(self) -> str:
-        """Where points group thousands, the decimal mark is a comma."""
-        if self.thousands == ".":
-            return ","
-        return self.decimal
-
-    @model_validator(mode="after")
-    def _marks_differ(self) -> Self:
-        if "decimal" in self.model_fields_set and self.decimal == self.thousands:
-            raise ValueError(f"decimal and thousands are both {self.decimal!r}")
         return self
 
 

@@ -13,8 +13,9 @@ from pydantic import (
     ValidationError,
 )
 
-from gnopt.cli.experiment import Experiment, FactorizationExperiment, Section
+from gnopt.cli.experiment import Experiment, FactorizationExperiment
 from gnopt.errors import InputError
+from gnopt.text.dialect import Section
 
 MOST_BYTES = 1_000_000
 """The size of an experiment file: room for the names of tens of thousands of columns."""

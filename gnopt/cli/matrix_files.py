@@ -14,9 +14,9 @@ import scipy.sparse
 
 from gnopt.checks import require_memory
 from gnopt.cli.readers import stored_arrays
-from gnopt.cli.streams import opened, require_bounded_expansion, split_lines, text_blocks
 from gnopt.errors import FormatError
 from gnopt.problems.factorization.fit import least_bytes
+from gnopt.text.streams import opened, require_bounded_expansion, split_lines, text_blocks
 
 _BANNER = "%matrixmarket"
 _BANNER_BYTES = 4096

@@ -17,7 +17,7 @@ from gnopt.cli.readers import read_arrays, read_metadata
 from gnopt.cli.user_code import blamed, called
 from gnopt.curvature.arguments import Arguments
 from gnopt.errors import InputError
-from gnopt.nn.preparation import NAMES_SHOWN, Preparation
+from gnopt.nn.preparation import Preparation
 from gnopt.nn.saved import MODULE_FORMAT
 from gnopt.problems.module_file import TRAINED_FORMAT, ModuleFile, read_module_file
 from gnopt.sources.pytorch.copying import code_digest, frozen_digest
@@ -25,6 +25,7 @@ from gnopt.sources.pytorch.running import Calls, outputs_in, returned
 from gnopt.sources.pytorch.source import flat_copy, trainable_parameters
 from gnopt.storage import is_of_format
 from gnopt.tensors import as_array
+from gnopt.text.names import NAMES_SHOWN
 
 _LEGACY_START = b"\x80\x02\x8a\x0a"
 """A pickle of PyTorch's magic number begins so."""

@@ -13,14 +13,14 @@ from gnopt.backend import Array
 from gnopt.checks import require_memory
 from gnopt.cli.experiment import RatingsDialect
 from gnopt.cli.matrix_files import is_matrix_market, read_matrix_market, read_sparse_npz
+from gnopt.cli.rating_table import RatingTable
 from gnopt.cli.readers import holds_arrays
-from gnopt.cli.text.rating_table import RatingTable
-from gnopt.cli.text.rows import Row
-from gnopt.cli.text.survey import Survey
 from gnopt.errors import FormatError, InputError
 from gnopt.kernels.sparse_sweep import require_unpadded
-from gnopt.nn.preparation import folded
 from gnopt.problems.factorization.fit import least_bytes
+from gnopt.text.names import folded
+from gnopt.text.rows import Row
+from gnopt.text.survey import Survey
 
 _ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}E\+\d\d")
 """How a spreadsheet saves a number of twelve digits or more, by which distinct ids become one."""

@@ -18,7 +18,8 @@ import numpy as np
 
 from gnopt.backend import Array
 from gnopt.checks import format_bytes, require_memory
-from gnopt.cli.streams import (
+from gnopt.errors import InputError
+from gnopt.text.streams import (
     MAGIC_BYTES,
     PIECE_BYTES,
     USUAL_EXPANSION,
@@ -26,7 +27,6 @@ from gnopt.cli.streams import (
     require_bounded_expansion,
     starts_safetensors,
 )
-from gnopt.errors import InputError
 
 _NPY_MAGIC = b"\x93NUMPY"
 _ZIP_MAGIC = b"PK\x03\x04"

@@ -6,10 +6,11 @@ from typing import Any
 from gnopt.cli.experiment import Data, Experiment
 from gnopt.cli.readers import holds_arrays, read_metadata
 from gnopt.errors import FormatError, InputError
-from gnopt.nn.preparation import Preparation, folded
+from gnopt.nn.preparation import Preparation
 from gnopt.nn.saved import MODULE_FORMAT, stored_preparation
 from gnopt.problems import module_file
 from gnopt.storage import is_of_format, parse_document
+from gnopt.text.names import folded
 
 _INHERITED_KEYS = ("target_columns", "separator", "decimal", "thousands", "header", "row_names", "encoding")
 """Validation tables are taken to be written like the training table, but to have their own titles."""

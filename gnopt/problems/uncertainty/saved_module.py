@@ -17,13 +17,13 @@ from gnopt.curvature.arguments import Arguments
 from gnopt.curvature.batches import Batch
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.errors import FormatError, InputError
-from gnopt.nn.preparation import NAMES_SHOWN
 from gnopt.problems.module_file import ModuleFile
 from gnopt.problems.uncertainty.likelihood import described, rebuilt
 from gnopt.sources.pytorch.copying import copy_with, frozen_digest
 from gnopt.sources.pytorch.source import TorchSource
 from gnopt.storage import PathLike, write_bytes
 from gnopt.tensors import as_array
+from gnopt.text.names import NAMES_SHOWN
 
 _CONTAINERS = {"": None, "dict": dict, "tuple": tuple}
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from gnopt.backend import Array
 from gnopt.cli.experiment import RatingsDialect
-from gnopt.cli.text.numbers import MISSING, NumberStyle, is_numeric
-from gnopt.cli.text.rows import Row, filled_width
-from gnopt.cli.text.table import Table, could_be_one_number, usual_width
 from gnopt.errors import InputError
+from gnopt.text.numbers import MISSING, NumberStyle, is_numeric
+from gnopt.text.rows import Row, filled_width
+from gnopt.text.table import Table, could_be_one_number, usual_width
 
 _ROLE_WORDS = {
     "user": ["user", "customer", "row"],

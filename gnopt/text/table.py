@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from gnopt.backend import Array
-from gnopt.cli.experiment import Dialect
-from gnopt.cli.text.numbers import MISSING, NumberStyle, is_numeric
-from gnopt.cli.text.rows import DelimitedFile, Row, filled_width, stripped
 from gnopt.errors import InputError
-from gnopt.nn.preparation import find_columns, folded
+from gnopt.text.dialect import Dialect
+from gnopt.text.names import find_columns, folded
+from gnopt.text.numbers import MISSING, NumberStyle, is_numeric
+from gnopt.text.rows import DelimitedFile, Row, filled_width, stripped
 
 _WHOLE = re.compile(r"\s*[+-]?\d+\s*", re.ASCII)
 

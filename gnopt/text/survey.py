@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from gnopt.backend import Array
-from gnopt.cli.text.numbers import PointEvidence, is_continental
-from gnopt.cli.text.rows import Row
-from gnopt.cli.text.table import Table
-from gnopt.cli.text.totals import Summary, SummaryFinder
 from gnopt.errors import InputError
+from gnopt.text.numbers import PointEvidence, is_continental
+from gnopt.text.rows import Row
+from gnopt.text.table import Table
+from gnopt.text.totals import Summary, SummaryFinder
 
 
 def check_table(table: Table, columns: Sequence[int], count: int | None) -> None:

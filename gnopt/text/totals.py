@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gnopt.backend import Array
-from gnopt.cli.text.numbers import is_numeric
-from gnopt.cli.text.rows import Row
+from gnopt.text.numbers import is_numeric
+from gnopt.text.rows import Row
 
 _SUM_WORDS = (
     "(grand |sub-? ?|sous-)?totals?|totale|totaal|totalt|totaux|total général|total general|sum|summe|somme|"

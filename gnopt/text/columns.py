@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from gnopt.backend import Array
-from gnopt.cli.text.numbers import MISSING, is_numeric
-from gnopt.cli.text.rows import Row
-from gnopt.cli.text.table import Table
 from gnopt.errors import InputError
-from gnopt.nn.preparation import folded
+from gnopt.text.names import folded
+from gnopt.text.numbers import MISSING, is_numeric
+from gnopt.text.rows import Row
+from gnopt.text.table import Table
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from gnopt.cli.experiment import Dialect
-from gnopt.cli.streams import LONGEST_LINE, opened, require_bounded_expansion, split_lines, text_blocks
-from gnopt.cli.text.numbers import is_numeric
 from gnopt.errors import InputError
+from gnopt.text.dialect import Dialect
+from gnopt.text.numbers import is_numeric
+from gnopt.text.streams import LONGEST_LINE, opened, require_bounded_expansion, split_lines, text_blocks
 
 _SEPARATORS = ("\t", ";", "|", ",", "::")
 _UNIT_SEPARATOR = "\x1f"
