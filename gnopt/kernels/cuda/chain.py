@@ -20,7 +20,7 @@ _MOST_FEATURES = 1024
 
 
 class Hessian(NamedTuple):
-    """``product`` acts on (outputs, samples). If H is LᵀL for L = diag(w)(I − 1pᵀ), these are its w and p."""
+    """``product`` acts on (1, outputs, samples). If H is LᵀL for L = diag(w)(I − 1pᵀ), these are w and p."""
 
     product: Callable[[Array], Array]
     weights: Array | None = None
@@ -73,7 +73,7 @@ class Chain:
         if is_fused:
             self._turn_around(terms, v, hessian, by_layer[-1])
         else:
-            curved = hessian.product(self._finished(terms))
+            curved = hessian.product(self._finished(terms)[None])[0]
             xp.multiply(curved, 1 if terms.slope is None else terms.slope, out=by_layer[-1])
 
         for number in range(last, 0, -1):
