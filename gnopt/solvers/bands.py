@@ -4,15 +4,18 @@ import itertools
 import math
 from collections.abc import Iterator
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, namespace
+from gnopt.backend import Array, Indices, is_device, namespace
 from gnopt.parallel import Communicator
 
 _SERIAL_HEIGHT = 1024
 """One rank has no load to balance, so its bands are high enough for BLAS to run at full speed."""
+
+_DEVICE_HEIGHT = 8192
+"""On a GPU each band costs dozens of launches and a wait. Two copies of a band's corner must fit."""
 
 _PARALLEL_HEIGHT = 256
 """About this many rows a band. Lower bands balance the ranks better, but each costs a message."""
@@ -44,6 +47,14 @@ class Bands:
             self.height = _balanced_height(count, self.comm.size)
         else:
             self.height = height
+
+    def for_namespace(self, xp: Any) -> "Bands":
+        """Return bands that give each rank the same rows, and are higher if one rank has a GPU to fill."""
+        if self.comm.size > 1 or not is_device(xp):
+            return self
+        bands = Bands(self.count, self.comm)
+        bands.height = _DEVICE_HEIGHT
+        return bands
 
     def owners(self, rows: Indices) -> Indices:
         """Return the rank that owns each of these rows."""
@@ -80,6 +91,12 @@ class Bands:
         whole[self.mine] = own
         return self.comm.sum(whole)
 
+    def diagonal(self, S: Array) -> Array:
+        """Return the whole diagonal of a matrix, or of each in a stack, from this rank's rows S."""
+        if self.comm.size == 1:  # On a GPU, two arrays of indices take six launches.
+            return S.diagonal(0, -2, -1).copy()
+        return self.joined(S[np.arange(len(S)), self.mine])
+
     def principal(self, S: Array, indices: Indices) -> tuple[Array, "Bands"]:
         """Return this rank's rows of the symmetric S on these distinct indices, and their new bands."""
         xp = namespace(S)
@@ -87,11 +104,14 @@ class Bands:
         here = np.flatnonzero(self.owners(indices) == self.comm.rank)
         known = S[np.searchsorted(self.mine, indices[here])][:, indices]
         is_filled = xp.asarray(indices[here, None]) <= xp.asarray(indices)
+        new_bands = Bands(len(indices), self.comm)
+        if self.comm.size == 1:
+            return xp.where(is_filled, known, known.T), new_bands
+
         known = xp.where(is_filled, known, 0)
         # The result is the known entries plus their transpose, which counts the diagonal twice.
         known[np.arange(len(here)), here] /= 2
 
-        new_bands = Bands(len(indices), self.comm)
         result = xp.empty((len(new_bands.mine), len(indices)), S.dtype)
         for rows, owner, local in new_bands:
             band = xp.zeros_like(S, shape=(rows.stop - rows.start, len(indices)))

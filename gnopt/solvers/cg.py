@@ -55,7 +55,7 @@ class DampedMatrix:
 
     def residual(self, b: Array, x: Array) -> Array:
         """Return b − M·x."""
-        return b - self.K @ x - self.damping * x
+        return b - self.K.times(x) - self.damping * x
 
     def agreed(self, vectors: Array) -> Array:
         """Return rank 0's copy of the vectors. The ranks' shares of a product must be of the same vectors."""

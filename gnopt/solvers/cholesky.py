@@ -67,7 +67,7 @@ class Cholesky:
         self, S: Array, added: Array | float, scale: Array | float | None = None, bands: Bands | None = None
     ) -> None:
         self._take_over(S, bands)
-        self._diagonal_of_s = self._bands.joined(S[self._on_diagonal])
+        self._diagonal_of_s = self._bands.diagonal(S)
         self._scale = peak(self._diagonal_of_s) if scale is None else scale
         self.jitter = self._factorize_with_least_jitter(added)
         self._prepare_solves()
@@ -75,13 +75,13 @@ class Cholesky:
     def _take_over(self, S: Array, bands: Bands | None) -> None:
         self._packed = S  # L from the diagonal down, and S above it.
         self._xp = namespace(S)
-        self._bands = bands or Bands(S.shape[-1])
+        self._bands = (bands or Bands(S.shape[-1])).for_namespace(self._xp)
         self._comm = self._bands.comm
         self._on_diagonal = (..., np.arange(S.shape[-2]), self._bands.mine)
 
     def _prepare_solves(self) -> None:
         S = self._packed
-        self._diagonal_of_l = self._bands.joined(S[self._on_diagonal])
+        self._diagonal_of_l = self._bands.diagonal(S)
         # With ranks, a solve waits on each corner in turn, so they keep contiguous copies of theirs.
         self._corners: dict[int, Array] = {}
         if self._comm.size > 1:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gnopt.backend import Array, batches, is_device, to_host, tuned
+from gnopt.kernels.cuda.rows import FactoredRows
 from gnopt.matrices.base import Matrix
 from gnopt.matrices.rows import RowFactors, Rows
 from gnopt.solvers.bands import Bands
@@ -84,11 +85,18 @@ class Factor:
         runs = batches(len(own), math.ceil(len(own) / threads))
         return threaded_map(lambda run: product(own[run], run), runs)
 
+    def fused(self) -> FactoredRows | None:
+        """Return B for one vector at a time in a few launches, if it lies whole on one GPU."""
+        own = self.own
+        if own is None or not is_device(self.xp) or self.bands.comm.size > 1:
+            return None
+        if sum(factor.grid.size for factor in own.factors) < self.width:
+            return None
+        return FactoredRows(own.factors, own.samples)
+
     def trace(self, gram: Array) -> float:
         """Return ‖B‖_F², given ``gram()``."""
-        mine = self.bands.mine
-        own_diagonal = gram[np.arange(len(mine)), mine]
-        return float(to_host(self.bands.joined(own_diagonal)).sum(dtype=np.float64))
+        return float(to_host(self.bands.diagonal(gram)).sum(dtype=np.float64))
 
     def gram(self) -> Array:
         """Return this rank's rows of the upper triangle of BBᵀ."""

@@ -122,19 +122,24 @@ def iterate(
     b: Array,
     residual: Array,
     targets: Array,
+    most_steps: int = 0,
 ) -> Iterator[cg.Step]:
     """Do as ``cg.iterate`` does for M·x = b, but end early if the recurrence loses its way."""
     largest_energies = np.zeros(len(targets))  # Of rᵀP⁻¹r, since r was replaced.
     interval = 0
     try:
-        for step in cg.iterate(M, precondition, x, residual, targets):
+        for step in cg.iterate(M, precondition, x, residual, targets, most_steps):
             active = step.active
-            interval += 1
-            largest_energies[active] = np.maximum(largest_energies[active], step.energies)
+            energies = np.array([*(record.energies for record in step.earlier), step.energies])
+            interval += len(energies)
+            largest_energies[active] = np.maximum(largest_energies[active], energies.max(axis=0))
             expected_drifts = M.drift**2 * largest_energies[active]
-            is_due = (expected_drifts > _HARMLESS_DRIFT**2 * step.energies).any()
+            lowest_energies = step.energies
+            if step.earlier:  # The next chance comes only after another such run.
+                lowest_energies = step.energies * (step.energies / energies.max())
+            is_due = (expected_drifts > _HARMLESS_DRIFT**2 * lowest_energies).any()
             is_last = (step.norms <= targets[active]).all()
-            if (is_due or interval == _LONGEST_INTERVAL) and not is_last:
+            if (is_due or interval >= _LONGEST_INTERVAL) and not is_last:
                 drifts = _replace_residuals(M, precondition, step, x, b)
                 M.drift = float(np.sqrt(abs(drifts / largest_energies[active]).max()))
                 if not (drifts <= _LARGEST_DRIFT**2 * step.energies).all():

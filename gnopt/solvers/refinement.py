@@ -124,6 +124,9 @@ class Refinement:
 
         with progress_bar(f"solve ({P.method})") as bar:
             for step in self._steps(P, x, rough):
+                for record in step.earlier:  # A GPU has gone past these iterates.
+                    self.history.append(float((record.norms / self._b_norms[step.active]).max()))
+                    progress.append(progress[-1])
                 residuals = step.norms / self._b_norms[step.active]
                 improved = step.active[residuals < best_residuals[step.active]]
                 if len(improved) == x.shape[1]:  # Indexing would copy x twice.
@@ -135,9 +138,9 @@ class Refinement:
                 self.history.append(float(residuals.max()))
                 progress.append(float(best_residuals.max()))
                 bar.set_postfix_str(f"residual {self.history[-1]:.1e}", refresh=False)
-                bar.update()
+                bar.update(1 + len(step.earlier))
 
-                iterations_without_gain += 1
+                iterations_without_gain += 1 + len(step.earlier)
                 if len(improved):
                     iterations_without_gain = 0
                 if self.iterations >= self._max_iterations or iterations_without_gain > patience:
@@ -148,9 +151,11 @@ class Refinement:
 
     def _steps(self, P: Approximation, x: Array, rough: RoughMatrix | None) -> Iterator[cg.Step]:
         precondition = P.inverse_for_iterations(is_rough=rough is not None)
+        targets = self._targets()
+        steps_left = self._max_iterations - self.iterations
         if rough is None:
-            return cg.iterate(self.M, precondition, x, self._residual, self._targets())
-        return mixed_precision.iterate(rough, precondition, x, self._b, self._residual, self._targets())
+            return cg.iterate(self.M, precondition, x, self._residual, targets, steps_left)
+        return mixed_precision.iterate(rough, precondition, x, self._b, self._residual, targets, steps_left)
 
     def _targets(self) -> Array:
         """Return the ‖r‖ at which each column ends this round. It is infinite for one that has converged."""

@@ -83,7 +83,14 @@ class Woodbury(Approximation):
         solve_core: Callable[[Array], Array] = self._core.solve
         if is_device(self.matrix.xp) and not self.built_by.is_exact:
             solve_core = self._core.solve_by_products()
-        return partial(self._inverse, solve_core)
+        fused = self._B.fused()
+
+        def inverse(vectors: Array) -> Array:
+            if fused is None or vectors.shape[1] > 1:
+                return self._inverse(solve_core, vectors)
+            return fused.remainder(vectors, solve_core(fused.apply(vectors)), self.shift)
+
+        return inverse
 
     def inverse_draws(self, rng: np.random.Generator, count: int) -> Array:
         """Return ``count`` columns drawn from N(0, P⁻¹), which may be rounded to float32."""

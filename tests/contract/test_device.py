@@ -100,26 +100,6 @@ def test_the_data_stay_on_the_device(standin, rng):
         downloads.clear()
 
 
-def test_the_nodes_of_a_level_share_their_launches(standin, rng):
-    K = gnopt.gauss_newton(mlp(40, 32, 1), standin.asarray(rng.random((60, 40))))
-    P, state = gnopt.approximate(K, damping=1e-3, rank=8), standin.standin
-    state.launches = 0
-    P.solve(standin.ones(K.shape[0]))
-    assert state.launches < 60 * len(P.ranks) < 4 * sum(map(len, P.ranks))
-    state.launches = 0
-    K.jacobian.gram_entries([(np.arange(k, k + 5), np.arange(7)) for k in range(200)])
-    assert state.launches < 50
-
-
-def test_a_product_launches_no_more_kernels_than_pytorch(standin, rng):
-    """With kept graphs, PyTorch takes 34 for a classifier of three layers."""
-    K = gnopt.gauss_newton(mlp(6, 5, 4, 3), standin.asarray(rng.random((2000, 6))), "cross_entropy")
-    v = K @ standin.ones(K.shape[0])
-    standin.standin.launches = 0
-    K @ v
-    assert 10 < standin.standin.launches <= 34
-
-
 def test_running_out_of_memory_names_the_budget(xp, monkeypatch):
     K = gnopt.gauss_newton(mlp(5, 3), xp.ones((4, 5)))
     monkeypatch.setattr("gnopt.solvers.direct.Cholesky", lambda *_, **__: xp.empty(1 << 50))

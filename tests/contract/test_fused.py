@@ -46,6 +46,17 @@ def test_a_product_through_what_comes_before_a_chain(name, xp, rng):
     assert_close(K @ xp.asarray(V)[:, 1], on_host @ V[:, 1])
 
 
+@pytest.mark.parametrize("name", ["GELU", "images", "tied"])
+def test_a_sample_of_rows_preconditions_one_vector(name, xp, rng):
+    """With more rows than samples, some samples have several."""
+    net, shape = TRUNKS[name]
+    K = gnopt.gauss_newton(net, xp.asarray(rng.standard_normal((9, *shape))))
+    P = gnopt.approximate(K, damping=0.1, method="sampled", rank=13)
+    dense = fetched(P @ xp.eye(K.shape[0]))
+    v = rng.standard_normal((K.shape[0], 1))
+    assert_close(P.inverse_for_iterations(is_rough=False)(xp.asarray(v)), np.linalg.solve(dense, v))
+
+
 def damped(A, xp):
     return cg.DampedMatrix(gnopt.from_jacobian(xp.asarray(A)), 0.1)
 

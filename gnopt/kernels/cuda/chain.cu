@@ -82,12 +82,19 @@ extern "C" __global__ void turn_around(
 }
 
 // result[places[u]] = the sum of row u of the cotangents, unless that place is -1. A block takes one row.
+// If there is a `slope`, the first `sloped_rows` are multiplied by it beforehand, in place.
 extern "C" __global__ void sum_for_biases(
-    const REAL* __restrict__ cotangents, const Index* __restrict__ places, Index samples, REAL* __restrict__ result) {
-  const REAL* row = cotangents + blockIdx.x * samples;
+    REAL* __restrict__ cotangents, const REAL* __restrict__ slope, Index sloped_rows,
+    const Index* __restrict__ places, Index samples, REAL* __restrict__ result) {
+  const Index first = blockIdx.x * samples;
   REAL own = 0;
+  if (slope && blockIdx.x < sloped_rows) {
 #pragma unroll 8
-  for (Index n = threadIdx.x; n < samples; n += blockDim.x) own += row[n];
+    for (Index at = first + threadIdx.x; at < first + samples; at += 256) own += cotangents[at] *= slope[at];
+  } else {
+#pragma unroll 8
+    for (Index at = first + threadIdx.x; at < first + samples; at += 256) own += cotangents[at];
+  }
   const double total = block_sum(own);
   if (threadIdx.x == 0 && places[blockIdx.x] >= 0) result[places[blockIdx.x]] = total;
 }

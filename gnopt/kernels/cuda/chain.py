@@ -76,16 +76,18 @@ class Chain:
             curved = hessian.product(self._finished(terms)[None])[0]
             xp.multiply(curved, 1 if terms.slope is None else terms.slope, out=by_layer[-1])
 
+        # A slope is applied when its cotangent is next read. For the first layer, that is to sum it.
+        slope = None
         for number in range(last, 0, -1):
-            cotangent = by_layer[number - 1]
-            xp.matmul(self.layers[number].weight.T, by_layer[number], out=cotangent)
-            slope = self.layers[number - 1].slope
             if slope is not None:
-                cotangent *= slope
+                by_layer[number] *= slope
+            xp.matmul(self.layers[number].weight.T, by_layer[number], out=by_layer[number - 1])
+            slope = self.layers[number - 1].slope
+        for_biases = (self._bias_places, self._samples, result)
+        self._launch("sum_for_biases", (len(work),), work, slope, len(by_layer[0]), *for_biases)
 
         for layer, cotangent in zip(self.layers, by_layer, strict=True):
             xp.matmul(cotangent, layer.inputs.T, out=_weight_in(result, layer))
-        self._launch("sum_for_biases", (len(work),), work, self._bias_places, self._samples, result)
         return by_layer[0]
 
     def _terms(self, layer: Layer, v: Array, incoming: Array | None, out: Array) -> _Terms:

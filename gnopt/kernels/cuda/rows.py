@@ -58,8 +58,9 @@ class FactoredRows:
         self._first_rows = xp.asarray(np.searchsorted(samples, np.arange(samples[-1] + 2)), np.int64)
 
     def apply(self, v: Array) -> Array:
-        """Return B·v in B's dtype, of shape (r, 1), for a contiguous float64 v."""
+        """Return B·v in B's dtype, of shape (r, 1), for v of shape (p, 1)."""
         xp = self._xp
+        v = xp.ascontiguousarray(v, np.float64)
         grids = xp.empty(self._order, self._dtype)
         self._launch("to_grids", self._order, v, self._places, self._order, grids)
 
@@ -74,8 +75,9 @@ class FactoredRows:
         return result
 
     def remainder(self, v: Array, u: Array, divisor: float) -> Array:
-        """Return (v − Bᵀ·u)/divisor, shaped like v, which is contiguous and float64."""
+        """Return (v − Bᵀ·u)/divisor in float64, shaped like v."""
         xp = self._xp
+        v = xp.ascontiguousarray(v, np.float64)
         u = xp.ascontiguousarray(u, self._dtype)
         samples = len(self._first_rows) - 1
         sums = xp.empty(self._entries_by_sample, self._dtype)
