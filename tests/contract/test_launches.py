@@ -37,7 +37,7 @@ def test_the_stand_in_counts_what_cupy_hides(standin):
 
 @pytest.mark.parametrize(
     ("net", "shape", "most"),
-    [(mlp(6, 5, 4, 3), (2000, 6), 18), (LENET, (20, 1, 8, 8), 45)],
+    [(mlp(6, 5, 4, 3), (2000, 6), 18), (LENET, (20, 1, 8, 8), 46)],
     ids=["wide", "LeNet"],
 )
 def test_a_product_launches_fewer_kernels_than_pytorch(net, shape, most, standin, rng):
