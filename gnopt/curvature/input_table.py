@@ -14,10 +14,16 @@ PADDING = -1
 
 
 class Places(NamedTuple):
-    """Where each feature finds its input at each use. The first ``feature_axes`` number the features."""
+    """Where each feature finds its input at each use. The first ``feature_axes`` number the features.
+
+    The units fall into so many equal ``groups``, each with features of its own, which follow one another.
+    If the values ``are_tokens``, as an embedding's are, feature j is 1 where the token is j, and else 0.
+    """
 
     view: Indices
     feature_axes: int
+    groups: int = 1
+    are_tokens: bool = False
 
     def of(self, features: Indices) -> Indices:
         """Return the places of these features, shaped (features, uses)."""
@@ -32,11 +38,18 @@ class InputTable(NamedTuple):
     places: Places
 
     @classmethod
-    def of_uses(cls, inputs: Array) -> "InputTable":
+    def of_uses(cls, inputs: Array, is_entrywise: bool) -> "InputTable":
         """Return the table for inputs of shape (samples, uses, features)."""
         samples, uses, features = inputs.shape
         places = np.arange(uses * features).reshape(uses, features).T
-        return cls(inputs.reshape(samples, uses * features), Places(places, 1))
+        groups = features if is_entrywise else 1
+        return cls(inputs.reshape(samples, uses * features), Places(places, 1, groups))
+
+    @classmethod
+    def of_tokens(cls, tokens: Array, vocabulary: int) -> "InputTable":
+        """Return the table of an embedding, for tokens of shape (samples, uses)."""
+        uses = tokens.shape[1]
+        return cls(tokens, Places(np.broadcast_to(np.arange(uses), (vocabulary, uses)), 1, are_tokens=True))
 
     @classmethod
     def of_patches(
@@ -46,6 +59,7 @@ class InputTable(NamedTuple):
         stride: Sequence[int],
         padding: Sequence[int],
         dilation: Sequence[int],
+        groups: int = 1,
     ) -> "InputTable":
         """Return the table of a convolution of images that are shaped (samples, channels, *sides)."""
         pixels = np.arange(math.prod(images.shape[1:])).reshape(images.shape[1:])
@@ -58,4 +72,4 @@ class InputTable(NamedTuple):
         windows = windows[:, *(slice(None, None, step) for step in (*stride, *dilation))]
         # (channels, *positions, *kernel) becomes (channels, *kernel, *positions).
         by_feature = np.moveaxis(windows, sides, range(-len(sides), 0))
-        return cls(images.reshape(len(images), -1), Places(by_feature, pixels.ndim))
+        return cls(images.reshape(len(images), -1), Places(by_feature, pixels.ndim, groups))

@@ -125,10 +125,10 @@ class ModelJacobian(StackedJacobian[Panel]):
         if self._are_cheaper_by_products(requests):
             return self._entries_by_products(requests)
         asked = np.unique(np.concatenate([side for request in requests for side in request]))
-        if self._prefers_kept_factors():
+        are_few = len(asked) <= min(_FEW_INDICES, max(self.shape[1] // _FEW_PARTS, 2))
+        if self._prefers_kept_factors() or (self._keeps_all_factors() and not are_few):
             return self._entries_of(self.panels, requests, asked)
 
-        are_few = len(asked) <= min(_FEW_INDICES, max(self.shape[1] // _FEW_PARTS, 2))
         if self._kept is None and are_few and self.memory_budget and self.panels:
             self._kept = self._new_kept_runs()
         if self._kept is None:
@@ -138,10 +138,18 @@ class ModelJacobian(StackedJacobian[Panel]):
             entries += self._entries_of(others, requests, asked)
         return entries
 
+    def _keeps_all_factors(self) -> bool:
+        return all(panel.keeps_factors for panel in self.panels)
+
     def _prefers_kept_factors(self) -> bool:
-        """A wide head's factors give an entry without the outputs, and a GPU's give it in one launch."""
-        are_better = self.model.wide_head is not None or is_device(self.xp)
-        return are_better and all(panel.keeps_factors for panel in self.panels)
+        """Return whether the panels' own factors serve even one entry best.
+
+        A plain layer's need only be read, a wide head's bypass the outputs, and a GPU's take one launch.
+        """
+        structure = self.model.structure
+        are_plain = not structure.free_count and all(layer.is_plain for layer in structure.layers)
+        are_better = are_plain or self.model.wide_head is not None or is_device(self.xp)
+        return are_better and self._keeps_all_factors()
 
     def _new_kept_runs(self) -> KeptRuns:
         budget = self.memory_budget
@@ -158,7 +166,7 @@ class ModelJacobian(StackedJacobian[Panel]):
             return False
         costs = self.costs(1)
         by_factors = 0.0
-        if self._kept is None and not all(panel.keeps_factors for panel in self.panels):
+        if self._kept is None and not self._keeps_all_factors():
             by_factors = self.model.sensitivities_per_unit * _REVERSE_SHARE * costs.product
         for rows, cols in requests:
             by_factors += len(rows) * len(cols) * costs.entry + (len(rows) + len(cols)) * _GATHERING_COST

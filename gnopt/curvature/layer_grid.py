@@ -12,6 +12,7 @@ class Stretch(NamedTuple):
     """The ``length`` flat indices from ``start`` on, which fill some columns of a grid row by row.
 
     Those are ``width`` columns from ``first_column`` on, of which ``offset`` places come before the stretch.
+    If it ``is_transposed``, it fills the grid column by column instead, and ``width`` counts the rows.
     """
 
     start: int
@@ -19,6 +20,7 @@ class Stretch(NamedTuple):
     offset: int = 0
     width: int = 1
     first_column: int = 0
+    is_transposed: bool = False
 
 
 class LayerGrid:
@@ -57,14 +59,6 @@ class LayerGrid:
     def weight(self, parameters: Array) -> Array:
         """Return its weights among all the parameters, of shape (units, features)."""
         return parameters[self.grid[:, : self.features]]
-
-    def place_of(self, index: int) -> tuple[int, int] | None:
-        """Return the row and the column of a flat index in the grid, if it is there."""
-        for stretch in self.stretches():
-            if 0 <= index - stretch.start < stretch.length:
-                unit, column = divmod(index - stretch.start + stretch.offset, stretch.width)
-                return unit, stretch.first_column + column
-        return None
 
     def stretches(self) -> list[Stretch]:
         """Return the grid as stretches of consecutive indices."""
@@ -118,14 +112,11 @@ class LayerOfArrays(LayerGrid):
         return self._as_matrix(parameters[self._weight_span])
 
     def stretches(self) -> list[Stretch]:
-        start = self._weight_span.start
         found = []
-        if self._is_transposed:
-            found += [
-                Stretch(start + j * self.units, self.units, first_column=j) for j in range(self.features)
-            ]
-        elif self.features:
-            found.append(Stretch(start, self.units * self.features, width=self.features))
+        if self.features:
+            width = self.units if self._is_transposed else self.features
+            length = self.units * self.features
+            found.append(Stretch(self._weight_span.start, length, 0, width, 0, self._is_transposed))
         if self._bias_start is not None:
             found.append(Stretch(self._bias_start, self.units, first_column=self.features))
         return found

@@ -65,9 +65,9 @@ class Linearization(ABC):
         """Return these columns of J, as ``push_forward`` does, if there is a quicker way than that."""
         return None
 
-    def input_table(self, layer: int) -> InputTable:
+    def input_table(self, layer: int, is_entrywise: bool) -> InputTable:
         """Return a layer's inputs without repeats."""
-        return InputTable.of_uses(self.layer_inputs(layer))
+        return InputTable.of_uses(self.layer_inputs(layer), is_entrywise)
 
     def next_layer(self, layer: int) -> int | None:
         """Return the plain layer through whose inputs alone this one acts, or ``OUTPUTS``, if that is known.

@@ -73,15 +73,22 @@ class Structure:
 
     def locate(self, indices: Indices) -> Indices:
         """Return the group, the unit and the input of each of these parameters, as three rows."""
+        groups, rows, columns = self.places_in_grids(indices)
+        is_plain, grid_widths = self._group_table[:, groups]
+        units = np.where(is_plain, rows, rows * grid_widths + columns)
+        return np.stack([groups, units, np.where(is_plain, columns, 0)])
+
+    def places_in_grids(self, indices: Indices) -> tuple[Indices, Indices, Indices]:
+        """Return the group of each parameter, and its row and its column in that layer's own grid."""
         table = self._stretch_table
         found = np.searchsorted(table[1], indices, side="right") - 1
-        groups, starts, _, offsets, widths, first_columns = table[:, found]
-        units, inputs = np.divmod(indices - starts + offsets, widths)
-        inputs += first_columns
-
-        is_plain, grid_widths = self._group_table[:, groups]
-        in_flat_grid = units * grid_widths + inputs
-        return np.stack([groups, np.where(is_plain, units, in_flat_grid), np.where(is_plain, inputs, 0)])
+        groups, starts, _, offsets, widths, first_columns, is_transposed = table[:, found]
+        slow, fast = np.divmod(indices - starts + offsets, widths)
+        return (
+            groups,
+            np.where(is_transposed, fast, slow),
+            first_columns + np.where(is_transposed, slow, fast),
+        )
 
     @cached_property
     def _stretches(self) -> list[tuple[int, Stretch]]:

@@ -17,7 +17,7 @@ from gnopt.kernels.chain import Layer
 from gnopt.losses.roots import Root
 from gnopt.nn.network import Network
 from gnopt.sources.network_chain import Cut, cut_before_chain
-from gnopt.sources.network_columns import pushed_from, tangent_of_result
+from gnopt.sources.network_columns import NetworkColumns
 from gnopt.sources.network_layers import (
     find_last_layer,
     find_layers,
@@ -44,6 +44,7 @@ class NetworkSource(Source):
         self.layers = find_layers(self.traced, network.layout)
         self.last_layer = find_last_layer(self.traced.graph, self.layers)
         self.traced.forget_probes()
+        self.own_structure = self.structure(sample_shape)
 
     @property
     def model(self) -> Network:
@@ -180,35 +181,17 @@ class _NetworkLinearization(Linearization):
     def columns(self, parameters: Indices) -> Array | None:
         if self._derivative.witness is not None:
             return None
-        dtype = self._source.parameters.dtype
-        starts = map(self._starts_of_column, parameters.tolist())
-        return self._xp.concatenate(
-            [pushed_from(self._derivative.graph, each, dtype, self._xp) for each in starts]
-        )
-
-    def _starts_of_column(self, parameter: int) -> dict[int, Array]:
-        """Return the first tangents that a parameter gives, by their slots in the derivative."""
         source = self._source
-        layout = source.network.layout
-        for layer in source.layers:
-            place = layer.parameters.place_of(parameter)
-            if place is not None and not layer.parameters.is_entrywise:
-                return {
-                    self._derivative.tangent_slots[slot]: tangent_of_result(
-                        self._operations[slot], layer, self._inputs[slot], *place
-                    )
-                    for slot in layer.slots
-                    if slot in self._derivative.tangent_slots
-                }
-        name = layout.name_at(parameter)
-        tangent = self._xp.zeros((1, *layout.shapes[name]), source.parameters.dtype)
-        tangent.reshape(-1)[parameter - layout.spans[name].start] = 1
-        return {self._derivative.graph.inputs[list(layout.shapes).index(name)]: tangent}
+        columns = NetworkColumns(
+            source.network, source.layers, self._operations, self._inputs, self._derivative
+        )
+        places = np.transpose([parameters, *source.own_structure.places_in_grids(parameters)])
+        return self._xp.concatenate([columns.column(*place) for place in places.tolist()])
 
-    def input_table(self, layer: int) -> InputTable:
+    def input_table(self, layer: int, is_entrywise: bool) -> InputTable:
         found = self._source.layers[layer]
         if len(found.slots) > 1:
-            return super().input_table(layer)
+            return super().input_table(layer, is_entrywise)
         return input_table(self._operations[found.slots[0]], found, self._inputs[found.slots[0]])
 
     def next_layer(self, layer: int) -> int | None:

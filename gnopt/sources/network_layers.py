@@ -134,7 +134,7 @@ def inputs_by_use(operation: Operation, layer: GraphLayer, x: Array, features: I
 def input_table(operation: Operation, layer: GraphLayer, x: Array) -> InputTable:
     """Return one operation's input x, in which a convolution's patches are not repeated."""
     if operation.primitive is not conv2d:
-        return InputTable.of_uses(inputs_by_use(operation, layer, x, None))
+        return InputTable.of_uses(inputs_by_use(operation, layer, x, None), layer.parameters.is_entrywise)
     window = window_over(x.shape[2:], layer.weight_shape[2:], **operation.params)
     return InputTable.of_patches(x, window.size, window.stride, window.padding, dilation=(1, 1))
 

@@ -18,6 +18,7 @@ from tests.oracles import assert_close, assert_small_blocks_match, dense_gauss_n
 @pytest.fixture
 def with_links(monkeypatch):
     """Tiny layers would keep their sensitivities, and all the samples would be one panel."""
+    monkeypatch.setattr("gnopt.curvature.jacobian._FACTOR_SHARE", 0)
     monkeypatch.setattr("gnopt.curvature.kept.plan._LINK_BYTES", -(1 << 30))
     monkeypatch.setattr("gnopt.curvature.kept.plan._PUSH_SHARE", 1e9)
     monkeypatch.setattr("gnopt.curvature.snapshot._MOST_SAMPLES", 5)
@@ -110,7 +111,7 @@ def test_entries_take_no_pass_and_stay_within_the_budget(dtype, rng, monkeypatch
     assert_close(K.block(*pairs), expected, 1e-4)
 
 
-@pytest.mark.parametrize("memory_budget", [None, 0])
+@pytest.mark.parametrize("memory_budget", [None, 50_000, 0])
 def test_an_entry_allocates_nothing_of_the_length_of_the_parameters(memory_budget, rng):
     net = mlp(1000, 1000, 3)
     X = rng.standard_normal((2, 1000))

@@ -61,7 +61,7 @@ class Reading:
         places = {}
         links = {}
         for number, layer in enumerate(self._structure.layers):
-            table = self._reader.input_table(number)
+            table = self._table(number)
             link = self._link(number)
             surveys.append(self._survey(layer, table, link))
             places[number] = table.places
@@ -95,7 +95,7 @@ class Reading:
                 piece.root = self._linearized.root
 
         for number in plan.places:
-            values = self._reader.input_table(number).values
+            values = self._table(number).values
             samples = self._samples_equal_to(values)
             if samples is not None:
                 piece.inputs[number] = samples.T
@@ -108,6 +108,9 @@ class Reading:
             {k: form for k, form in plan.forms.items() if form is not Form.LINK}
         )
         return piece
+
+    def _table(self, number: int) -> InputTable:
+        return self._reader.input_table(number, self._structure.layers[number].is_entrywise)
 
     def _link(self, number: int) -> Link | None:
         return read_link(self._reader, self._structure, number, self._linearized.outputs, self._model.xp)
@@ -172,18 +175,24 @@ class Reading:
             out[layer.features :: width] = G.sum(axis=2).transpose(2, 0, 1)
         if not layer.features:
             return
-        table = self._reader.input_table(number)
-        places = table.places.of(np.arange(layer.units if layer.is_entrywise else layer.features))
-        on_device = xp.asarray(places)
+        table = self._table(number)
+        groups = table.places.groups
+        features = np.arange(groups * layer.features)
+        places = table.places.of(features)
         is_inside = xp.asarray(places != PADDING)
+        places = xp.asarray(places)
         weights = np.arange(layer.size).reshape(layer.shape)[:, : layer.features]
         for samples in batches(self._samples, self._model.work_entries // _PATCH_PARTS // places.size):
-            inputs = table.values[samples].take(on_device, axis=1) * is_inside  # (samples, features, uses)
-            if layer.is_entrywise:
-                sums = xp.einsum("cnui,niu->icn", G[:, samples], inputs)
-                out[weights[:, 0], :, samples] = sums
-            else:
+            inputs = table.values[samples].take(places, axis=1) * is_inside  # (samples, features, uses)
+            if table.places.are_tokens:
+                inputs = (inputs == xp.asarray(features[:, None])).astype(G.dtype)
+            if groups == 1:
                 out[weights, :, samples] = (inputs @ G[:, samples]).transpose(3, 2, 0, 1)
+                continue
+            sensitivities = G[:, samples].reshape(len(G), len(inputs), layer.uses, groups, -1)
+            inputs = inputs.reshape(len(inputs), groups, layer.features, layer.uses)
+            sums = xp.einsum("cnugi,ngju->gijcn", sensitivities, inputs)
+            out[weights, :, samples] = sums.reshape(*weights.shape, *sums.shape[3:])
 
 
 def _bytes_in(root: Root | None) -> int:

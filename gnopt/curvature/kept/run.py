@@ -65,7 +65,7 @@ class Part:
         """Return the selected columns of A, in factored form."""
         if self._layers[selection.group].is_plain:
             sensitivities = self._sensitivities(selection.group, selection.units)
-            inputs = self._inputs(selection.group, selection.inputs, selection.inputs)[:, 0]
+            inputs = self._inputs(selection.group, selection.inputs)[:, 0]
         else:
             sensitivities = self._summed_over_uses(selection)
             inputs = self._xp.ones((len(selection.inputs), self._samples), self._model.dtype)
@@ -74,17 +74,24 @@ class Part:
     def _factors(self, number: int, rows: Indices | slice) -> Array:
         return self._run.factors[number].take(rows, self._span)
 
-    def _inputs(self, number: int, inputs: Indices, features: Indices) -> Array:
-        """Return a, shaped (inputs, uses, n). A bias's is 1, and the others' are those of the features."""
+    def _inputs(self, number: int, inputs: Indices, unit: int = 0) -> Array:
+        """Return a, shaped (inputs, uses, n). It depends on the unit only if the layer has groups."""
         layer = self._layers[number]
         shape = (len(inputs), layer.uses, self._samples)
         is_bias = inputs == layer.features
         if is_bias.all():
             return self._xp.ones(shape, self._model.dtype)
-        places = self._plan.places[number].of(np.where(is_bias, 0, features)).ravel()
+
+        table = self._plan.places[number]
+        group = unit * table.groups // layer.units
+        # The bias has no feature. It borrows the place of the first one, which is then filled with ones.
+        places = table.of(group * layer.features + np.where(is_bias, 0, inputs)).ravel()
         values = self._run.inputs[number].take(np.maximum(places, 0), self._span)
         values[np.flatnonzero(places == PADDING)] = 0
-        values = values.reshape(shape).astype(self._model.dtype, copy=False)
+        values = values.reshape(shape)
+        if table.are_tokens:
+            values = values == self._xp.asarray(inputs[:, None, None])
+        values = values.astype(self._model.dtype, copy=False)
         values[np.flatnonzero(is_bias)] = 1
         return values
 
@@ -101,8 +108,7 @@ class Part:
         results = []
         for parameter in selection.units.tolist():
             unit, column = divmod(parameter, layer.shape[1])
-            feature = unit if layer.is_entrywise else column
-            tangent = self._inputs(number, np.array([column]), np.array([feature]))[0]
+            tangent = self._inputs(number, np.array([column]), unit)[0]
             factor = self._factors(number, slice(unit, unit + 1))[0]
             if form is Form.SENSITIVITIES:
                 results.append(self._xp.einsum("un,ucn->cn", tangent, factor))

@@ -1,6 +1,6 @@
 """A module's layers on one batch, in the shapes of the source protocol, for what K keeps for its entries.
 
-Only weights that are used in one place count, as a product's, a convolution's or an entrywise factor's.
+Only weights that are used in one place count, and lie in one piece. Transposed convolutions do not.
 """
 
 import itertools
@@ -17,7 +17,7 @@ from gnopt.curvature.layer_grid import LayerOfArrays
 from gnopt.curvature.source import OUTPUTS
 from gnopt.curvature.structure import Structure
 from gnopt.sources.pytorch.copying import shared_tensor
-from gnopt.sources.pytorch.entries.layers import Convolution, Dense, Entrywise
+from gnopt.sources.pytorch.entries.layers import Convolution, Dense, Embedding, Entrywise
 from gnopt.sources.pytorch.entries.sample_gradients import SampleGradients
 from gnopt.sources.pytorch.entries.uses import Use
 from gnopt.sources.pytorch.graph import consumers_under, kind_of, shape_of
@@ -54,7 +54,9 @@ class ModuleLayers:
                 self._uses.append(use)
                 layers.append(self._layer(use, start, start))
         self.structure = replace(structure, layers=layers)
-        self._products = {use.node: k for k, use in enumerate(self._uses) if not layers[k].is_entrywise}
+        self._products = {
+            use.node: k for k, use in enumerate(self._uses) if isinstance(use.layer, Dense | Convolution)
+        }
 
     def _starts_by_node(self) -> dict[Any, list[tuple[Use, int]]]:
         """Return the uses that count, each with the flat index of its first weight."""
@@ -75,9 +77,11 @@ class ModuleLayers:
         if isinstance(layer, Dense):
             return bool(use.view.is_contiguous() or use.view.t().is_contiguous())
         if isinstance(layer, Convolution):
-            is_ordinary = layer.groups == 1 and not layer.is_transposed and layer.rows == self._samples
-            return is_ordinary and use.view.is_contiguous()
-        return isinstance(layer, Entrywise) and use.view.is_contiguous()
+            # With one position, a layer would count as plain, and all its units would share their inputs.
+            has_positions = math.prod(shape_of(use.node)[2:]) > 1
+            if layer.is_transposed or layer.rows != self._samples or (layer.groups > 1 and not has_positions):
+                return False
+        return bool(use.view.is_contiguous())
 
     def _layer(self, use: Use, start: int, bias_start: int | None) -> LayerOfArrays:
         units = _units(use)
@@ -88,7 +92,7 @@ class ModuleLayers:
             bias_start,
             uses=math.prod(shape_of(use.node)) // (units * self._samples),
             is_entrywise=isinstance(use.layer, Entrywise),
-            is_transposed=not use.view.is_contiguous(),
+            is_transposed=isinstance(use.layer, Embedding) or not use.view.is_contiguous(),
         )
 
     # The reader's methods
@@ -99,23 +103,24 @@ class ModuleLayers:
         by_node = dict(zip(edges, carried, strict=True))
         return [self._sensitivities(k, by_node[self._uses[k].node], len(cotangents)) for k in layers]
 
-    def input_table(self, layer: int) -> InputTable:
+    def input_table(self, layer: int, is_entrywise: bool) -> InputTable:
         use = self._uses[layer]
         kind = use.layer
+        owners = self._gradients.owners(use)
+        if isinstance(kind, Embedding):
+            return InputTable.of_tokens(as_array(owners.sorted(kind.tokens[None])[0]), kind.shape[0])
         if isinstance(kind, Entrywise):
-            if kind.factor is None:
-                return InputTable.of_uses(
-                    self._array(self._linearization.result.new_zeros(self._samples, 1, 0))
-                )
-            return InputTable.of_uses(
-                self._array(self._by_use(use, kind.factor().expand(kind.whole)[None])[0])
-            )
+            factors = self._linearization.result.new_zeros(self._samples, 1, 0)
+            if kind.factor is not None:
+                factors = self._by_use(use, kind.factor().expand(kind.whole)[None])[0]
+            return InputTable.of_uses(self._array(factors), is_entrywise)
 
         assert isinstance(kind, Dense | Convolution)
-        inputs = self._array(self._gradients.owners(use).sorted(kind.inputs()[None])[0])
+        inputs = self._array(owners.sorted(kind.inputs()[None])[0])
         if isinstance(kind, Dense):
-            return InputTable.of_uses(inputs)
-        return InputTable.of_patches(inputs[:, 0], kind.shape[2:], kind.stride, kind.padding, kind.dilation)
+            return InputTable.of_uses(inputs, is_entrywise)
+        window = (kind.shape[2:], kind.stride, kind.padding, kind.dilation)
+        return InputTable.of_patches(inputs[:, 0], *window, kind.groups)
 
     def next_layer(self, layer: int) -> int | None:
         # Walk on from the layer, and see where the walk meets products with weights, or the outputs.
@@ -166,7 +171,7 @@ class ModuleLayers:
             values = values.reshape(len(values), *layer.whole)
             unit_axes = [1 + axis for axis, size in enumerate(layer.shape) if size != 1]
         else:
-            unit_axes = [values.ndim - 1 if isinstance(layer, Dense) else 2]
+            unit_axes = [2 if isinstance(layer, Convolution) else values.ndim - 1]
         units_last = values.movedim(unit_axes, list(range(-len(unit_axes), 0)))
         by_row = units_last.reshape(len(values), layer.rows, -1, _units(use))
         return self._gradients.owners(use).sorted(by_row).flatten(2, 3)
@@ -176,7 +181,9 @@ class ModuleLayers:
 
 
 def _units(use: Use) -> int:
-    return use.view.numel() if isinstance(use.layer, Entrywise) else use.layer.shape[0]
+    if isinstance(use.layer, Entrywise):
+        return use.view.numel()
+    return use.layer.shape[1 if isinstance(use.layer, Embedding) else 0]
 
 
 def _is_bias(use: Use) -> bool:
@@ -187,6 +194,8 @@ def _is_bias_of(bias: Use, weight: Use) -> bool:
     """Return whether a bias of the same node has a value for each of the weight's units."""
     if isinstance(weight.layer, Entrywise):
         return bias.layer.shape == weight.layer.shape
+    if isinstance(weight.layer, Embedding):
+        return False
     return bias.view.numel() == _units(weight) and bias.layer.shape[1] == _units(weight)
 
 
