@@ -113,6 +113,9 @@ for number, (net, loss) in enumerate(
         assert_close(matrix[::3, 5:], dense[::3, 5:], 1e-12)
         assert_close(matrix.block("0.weight", [0]), dense[: net.named_parameters()["0.weight"].size, :1])
         assert matrix.trace() == pytest.approx(dense.trace())
+    for memory_budget in (0, 40_000 * (1 + comm.rank)):  # Each rank keeps what it has room for.
+        short_of_memory = gnopt.gauss_newton(net, share(X), loss, comm=comm, memory_budget=memory_budget)
+        assert_close(short_of_memory.block([3, -1], [3, 60]), dense[np.ix_([3, -1], [3, 60])], 1e-12)
     assert K.trace(probes=4) == pytest.approx(alone.trace(probes=4))
     densities = [gnopt.spectral_density(matrix, probes=2, steps=6) for matrix in (K, dense)]
     assert_close(densities[0].density, densities[1].density, 1e-8)

@@ -1,6 +1,7 @@
 """The runs that one rank keeps, and their terms of K's entries."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from gnopt.curvature.selection import SortedBlocks
 from gnopt.curvature.source import OUTPUTS
 from gnopt.kernels.gram import add_block
 from gnopt.matrices.base import Request
-from gnopt.threads import threaded_accumulate, threaded_map
+from gnopt.threads import serial_blas, threaded_accumulate, threaded_map
 
 _RUN_SAMPLES = 2048
 """With so many, the Python calls of an entry take less time than its arithmetic."""
@@ -146,4 +147,6 @@ def _entries(blocks: SortedBlocks, parts: list[Part], dtype: Any, xp: Any) -> Ar
             right = left if down is across else list(map(part.columns, across.selections))
             add_block(block, left, right)
 
-    return blocks.as_requested(threaded_accumulate(add_part, parts, zeros, xp))
+    # The products of a single part are so small that waking BLAS's threads would take longer.
+    with serial_blas() if len(parts) == 1 else nullcontext():
+        return blocks.as_requested(threaded_accumulate(add_part, parts, zeros, xp))
