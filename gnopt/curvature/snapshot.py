@@ -23,8 +23,8 @@ _CACHED_BYTES = 1 << 21
 _FEWEST_SAMPLES = 128
 """With fewer, Python's overhead for each operation shows."""
 
-_MOST_SAMPLES = 1024
-"""More make BLAS no faster, and leave too few batches to divide between threads."""
+_MOST_SAMPLES = 2048
+"""With half as many, Python's steps took a tenth of a product. More leave too few batches for the threads."""
 
 _WORTH_A_THREAD = 10_000_000
 """With fewer multiply-adds for each, a product took longer on two threads than in one piece."""

@@ -65,6 +65,7 @@ def _write_without_zeros(out: Array, a: Array, b: Array) -> bool:
 
 def _cost_of_skipping(S: Array, width: int) -> float:
     """Return the time to multiply S by a matrix of this width without its zeros, over BLAS's time."""
-    if not skipping.could_pay(*S.shape, width, S.itemsize):
+    height, depth = S.shape
+    if not skipping.could_pay(height, depth, width, S.itemsize):
         return np.inf
-    return skipping.relative_cost(*S.shape, width, S.itemsize, skipping.density_of(S))
+    return skipping.relative_cost(height, depth, width, S.itemsize, skipping.density_of(S))

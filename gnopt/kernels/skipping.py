@@ -15,13 +15,14 @@ Each multiply-add needs a vector of D to be loaded, which a dense kernel would u
 first-level cache a core loads vectors about as fast as it multiplies them, so that costs little.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 from numba import njit
 
-from gnopt.backend import Array, batches
+from gnopt.backend import Array, Indices, batches
 from gnopt.kernels.compiling import kernel
 from gnopt.kernels.copying import Strided, copy_block, strided
 from gnopt.kernels.simd import (
@@ -57,8 +58,11 @@ _COPY_COST = 1.5  # For each lane, to copy an entry of S, D or the result.
 _LOW_DENSITY = 0.25
 """Few operands have a lower share of nonzeros. Where even this would not pay, none are counted."""
 
-_SAMPLED_ENTRIES = 256
-"""They give the share of nonzeros to within about 0.03, in a few microseconds."""
+_SAMPLED_ENTRIES = 128
+"""They give the share of nonzeros to within about 0.04, in a few microseconds."""
+
+_SHAPES_KEPT = 256
+"""Every batch repeats the same few shapes, so what follows from a shape alone is kept for this many."""
 
 
 def relative_cost(height: int, depth: int, width: int, itemsize: int, density: float) -> float:
@@ -70,6 +74,7 @@ def relative_cost(height: int, depth: int, width: int, itemsize: int, density: f
     return padding * (_ANY_ENTRY_COST + _NONZERO_COST * density) + copies
 
 
+@functools.lru_cache(_SHAPES_KEPT)
 def could_pay(height: int, depth: int, width: int, itemsize: int) -> bool:
     """Return whether a product of this shape is worth looking for zeros in S."""
     return relative_cost(height, depth, width, itemsize, _LOW_DENSITY) < 1
@@ -77,12 +82,14 @@ def could_pay(height: int, depth: int, width: int, itemsize: int) -> bool:
 
 def density_of(array: Array) -> float:
     """Return the share of a contiguous array's entries that are not zero, estimated from a fixed sample."""
-    sample = array.ravel(order="K")[(_SAMPLE_PLACES * array.size).astype(np.intp)]
+    sample = array.ravel(order="K")[_sample_places(array.size)]
     return np.count_nonzero(sample) / _SAMPLED_ENTRIES
 
 
-# Evenly spaced places could all fall in one column.
-_SAMPLE_PLACES = np.sort(np.random.default_rng(0).random(_SAMPLED_ENTRIES))
+@functools.lru_cache(_SHAPES_KEPT)
+def _sample_places(size: int) -> Indices:
+    # Evenly spaced places could all fall in one column.
+    return np.sort(np.random.default_rng(0).integers(size, size=_SAMPLED_ENTRIES))
 
 
 class _Scratch(NamedTuple):
