@@ -71,7 +71,7 @@ template <class... Types> void call(void (*kernel)(Types...)) {
 template <class... Types> int arity(void (*)(Types...)) { return sizeof...(Types); }
 
 #define LAUNCHER(kernel) \
-  extern "C" int launch(int across, int down, int threads, int has_barriers, int count, void** given) { \
+  extern "C" int launch_##kernel(int across, int down, int threads, int has_barriers, int count, void** given) { \
     gridDim.x = across, gridDim.y = down, blockDim.x = threads, arguments = given, body = [] { call(kernel); }; \
     for (blockIdx.y = 0; blockIdx.y < down && count == arity(kernel); blockIdx.y++) \
       for (blockIdx.x = 0; blockIdx.x < across; blockIdx.x++) run_block(has_barriers); \
