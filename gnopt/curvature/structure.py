@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -84,11 +85,9 @@ class Structure:
         found = np.searchsorted(table[1], indices, side="right") - 1
         groups, starts, _, offsets, widths, first_columns, is_transposed = table[:, found]
         slow, fast = np.divmod(indices - starts + offsets, widths)
-        return (
-            groups,
-            np.where(is_transposed, fast, slow),
-            first_columns + np.where(is_transposed, slow, fast),
-        )
+        rows: Any = np.where(is_transposed, fast, slow)
+        columns = first_columns + np.where(is_transposed, slow, fast)
+        return groups, rows, columns
 
     @cached_property
     def _stretches(self) -> list[tuple[int, Stretch]]:
