@@ -41,7 +41,6 @@ from gnopt.kernels.windows import (
     window_over,
 )
 from gnopt.tensors import as_array
-from gnopt.threads import serial_blas
 
 _SPARSE_ENOUGH = 1 / 400
 """The share of stored entries below which a scalar loop over them beats the dense kernels."""
@@ -264,7 +263,4 @@ def _may_have_spread_nan(target: int, first: Array, second: Array, out: Array) -
     """
     causes = {DOUT: [second], X: [first], W: [first, second]}[target]
     suspects = min(causes, [out], key=lambda arrays: sum(array.size for array in arrays))
-    # Once woken, BLAS's own threads spin for a while, which would halve the speed of the next convolution.
-    with serial_blas():
-        # The sum of squares is the quickest test. Its overflow costs only time.
-        return not all(math.isfinite(np.vdot(array, array)) for array in suspects)
+    return not all(np.isfinite(array).all() for array in suspects)

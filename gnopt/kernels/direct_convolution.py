@@ -10,7 +10,7 @@ Each has one term for each output and tap, whatever the stride. ``convolution_pl
 """
 
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from gnopt.backend import Array, Indices
 from gnopt.kernels.compiling import kernel, subroutine
 from gnopt.kernels.convolution_plan import Plan, cut_into_shares, plan_share
 from gnopt.kernels.line_products import LINE_STEP, add_inner_products, combine, weight_buffer
-from gnopt.kernels.simd import aligned_zeros, ticks
+from gnopt.kernels.simd import aligned_empty, ticks
 from gnopt.kernels.sparse_convolution import DOUT, W, X
 from gnopt.kernels.statistics import add_to_statistics
 from gnopt.kernels.strips import (
@@ -79,27 +79,31 @@ def _convolve(target: int, x: Array, w: Array, dout: Array, window: Window) -> N
     )
     shares = cut_into_shares(whole, _AXES_TO_SHARE[target], window)
 
-    def work(share: Part) -> Array:
-        start = time.perf_counter()
-        result = out
-        if target == W:
-            # Shares of the same channels add to the same entries, so all but the first need their own dw.
-            if share != shares[0] and share.channels == whole.channels:
-                result = np.empty_like(out)
-            result[:, slice(*share.channels)] = 0
-        *sizes, filters = (stop - first for first, stop in share)
-        plan = plan_share(tuple(sizes), w.shape, window, out.dtype)
-        buffers = _buffers(plan, filters, out.dtype)
-        in_products = _convolve_share(target, *operands, result.reshape(-1), plan, share, buffers)
-        seconds = time.perf_counter() - start
-        add_to_statistics("product_seconds", in_products * seconds)
-        add_to_statistics("im2col_seconds", (1 - in_products) * seconds)
-        return result
+    # Shares of the same channels add to the same entries of dw, so all but the first need their own.
+    results = [out] * len(shares)
+    if target == W and shares[0].channels == whole.channels:
+        results[1:] = [np.empty_like(out) for _ in shares[1:]]
 
-    for result in threaded_map(work, shares):
+    # The jobs are made ready here, since threads that ran Python would keep one another waiting.
+    jobs = []
+    for share, result in zip(shares, results, strict=True):
+        *sizes, filters = (stop - start for start, stop in share)
+        plan = plan_share(tuple(sizes), w.shape, window, out.dtype)
+        jobs.append((target, *operands, result.reshape(-1), plan, share, _buffers(plan, filters, out.dtype)))
+    threaded_map(_run, jobs)
+
+    for result in results:
         if result is not out:
             with np.errstate(invalid="ignore", over="ignore"):  # Infinities of both signs may meet.
                 out += result
+
+
+def _run(job: tuple[Any, ...]) -> None:
+    start = time.perf_counter()
+    in_products = _convolve_share(*job)
+    seconds = time.perf_counter() - start
+    add_to_statistics("product_seconds", in_products * seconds)
+    add_to_statistics("im2col_seconds", (1 - in_products) * seconds)
 
 
 def _read_only(array: Array) -> Array:
@@ -113,8 +117,8 @@ def _buffers(plan: Plan, filters: int, dtype: np.dtype) -> Buffers:
     layout = plan.layout
     strips = plan.channels * strips_of_a_channel(layout.window)
     return Buffers(
-        strips=aligned_zeros((strips * layout.pitch,), dtype),
-        lines=aligned_zeros((filters * layout.pitch,), dtype),
+        strips=aligned_empty((strips * layout.pitch,), dtype),
+        lines=aligned_empty((filters * layout.pitch,), dtype),
         filters=np.arange(0, filters * layout.pitch, layout.pitch),
         weights=weight_buffer(max(filters, len(layout.taps)), dtype),
     )
@@ -128,6 +132,11 @@ def _convolve_share(
     start = ticks()
     product_ticks = 0
     layout = plan.layout
+    # The products read past the end of what is unfolded, where there must be no NaN.
+    clear(buffers.strips, 0, len(buffers.strips))
+    if target == W:
+        _clear_channels(out, layout.channels, layout.window.size, share.filters, share.channels)
+
     for n in range(share.images[0], share.images[1], layout.images):
         if n + layout.images > share.images[1]:
             layout = plan.last_layout
@@ -153,7 +162,7 @@ def _convolve_share(
                 product_ticks += ticks()
                 if folds:
                     if p == 0:
-                        _clear_pixels(out, layout, block)
+                        _clear_channels(out, layout.channels, layout.window.image, images, block.channels)
                     copy_strips(x, out, buffers.strips, layout, block, room, folds)
 
             if target == DOUT:
@@ -197,8 +206,9 @@ def _own_pixels(layout: Layout, share: Part, images: Pair) -> Pair:
 
 
 @subroutine()
-def _clear_pixels(dx: Array, layout: Layout, block: Part) -> None:
-    plane_size = layout.window.image[0] * layout.window.image[1]
-    for n in range(block.images[0], block.images[1]):
-        plane = n * layout.channels
-        clear(dx, (plane + block.channels[0]) * plane_size, (plane + block.channels[1]) * plane_size)
+def _clear_channels(array: Array, all_channels: int, plane: Pair, items: Pair, channels: Pair) -> None:
+    """Set array[items, channels] to zero, where the array is dx or dw, flattened."""
+    plane_size = plane[0] * plane[1]
+    for item in range(items[0], items[1]):
+        first = item * all_channels
+        clear(array, (first + channels[0]) * plane_size, (first + channels[1]) * plane_size)

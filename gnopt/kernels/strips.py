@@ -23,6 +23,7 @@ import numpy as np
 from gnopt.backend import Array, Indices
 from gnopt.kernels.compiling import subroutine
 from gnopt.kernels.simd import (
+    CACHE_LINE_BYTES,
     VECTOR_BYTES,
     WIDEST_STRIDE,
     add_strided,
@@ -179,15 +180,22 @@ def _copy_vectors(strip: Strip, vectors: Indices, stride: int, plane_size: int, 
     if folds:
         for k in range(len(vectors)):
             pixel = first_pixel + vectors[k, 0]
-            prefetch(dx, pixel + plane_size)
+            _prefetch_span(dx, pixel + plane_size, stride)
             values = load(strips, _ONE, first_entry + vectors[k, 1])
             add_strided(dx, pixel, stride, masked(values, load(inside, _ONE, vectors[k, 2])))
     else:
         for k in range(len(vectors)):
             pixel = first_pixel + vectors[k, 0]
-            prefetch(x, pixel + plane_size)
+            _prefetch_span(x, pixel + plane_size, stride)
             values = masked(load_strided(x, pixel, stride), load(inside, _ONE, vectors[k, 2]))
             store(strips, _ONE, first_entry + vectors[k, 1], values)
+
+
+@subroutine(forceinline=True)
+def _prefetch_span(array: Array, start: int, stride: int) -> None:
+    prefetch(array, start)
+    if stride * VECTOR_BYTES > CACHE_LINE_BYTES:
+        prefetch(array, start + stride * lanes_of(array) // 2)
 
 
 @subroutine(forceinline=True)
