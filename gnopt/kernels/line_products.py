@@ -10,7 +10,6 @@ from gnopt.backend import Array
 from gnopt.kernels.compiling import subroutine
 from gnopt.kernels.simd import (
     VECTOR_BYTES,
-    TileSide,
     accumulate,
     add,
     add_lane_sums,
@@ -31,14 +30,13 @@ from gnopt.kernels.windows import Pair
 _HAS_32_REGISTERS = VECTOR_BYTES == 64
 
 # With its operands, a tile of 4 × 3 sums fills AVX2's 16 registers, and one of 8 × 3 or 6 × 4 nearly fills
-# AVX-512's 32. A single row needs more vectors, to hide the latency of a multiply-add.
-_ONE = tile_side(1)
+# AVX-512's 32.
 _THREE = tile_side(3)
 _FOUR = tile_side(4)
 _SIX = tile_side(6)
 _TAPS_OF_A_TILE = _SIX if _HAS_32_REGISTERS else _THREE
 
-LINE_STEP = len(_SIX) * VECTOR_BYTES
+LINE_STEP = len(_THREE) * VECTOR_BYTES
 """``combine`` may work on to the next multiple of this many bytes of a line."""
 
 TERMS_AT_ONCE = 128
@@ -47,6 +45,8 @@ TERMS_AT_ONCE = 128
 _TILE_ROWS = 4
 
 # Where the rows of a tile start in the packed weights.
+_ONE_ROW = (0,)
+_TWO_ROWS = (0, 1)
 _FOUR_ROWS = (0, 1, 2, 3)
 _EIGHT_ROWS = _FOUR_ROWS + tuple(_TILE_ROWS * TERMS_AT_ONCE + row for row in _FOUR_ROWS)
 
@@ -70,10 +70,10 @@ def combine(
 ) -> None:
     """target[rows[i] + t] = Σⱼ weights[i·steps[0] + j·steps[1]]·source[terms[j] + t], for t up to ``length``.
 
-    With ``adds`` the sums are added to the target, whose rows may then overlap.
+    With ``adds`` the sums are added to the target, whose rows may then overlap. ``packed`` is from
+    ``weight_buffer``.
     """
     step = len(_THREE) * lanes_of(source)
-    tiled = len(rows) - len(rows) % _TILE_ROWS
     for j in range(0, len(terms), TERMS_AT_ONCE):
         some_terms = terms[j : j + TERMS_AT_ONCE]
         _pack_weights(packed, weights[j * steps[1] :], steps, len(rows), len(some_terms))
@@ -81,15 +81,17 @@ def combine(
         t = 0
         while t < length:
             i = 0
-            while _HAS_32_REGISTERS and i + len(_EIGHT_ROWS) <= tiled:
-                _combine_tile(operands, i, t, adds, _EIGHT_ROWS, _THREE)
+            while _HAS_32_REGISTERS and i + len(_EIGHT_ROWS) <= len(rows):
+                _combine_tile(operands, i, t, adds, _EIGHT_ROWS)
                 i += len(_EIGHT_ROWS)
-            while i < tiled:
-                _combine_tile(operands, i, t, adds, _FOUR_ROWS, _THREE)
-                i += len(_FOUR)
-            while i < len(rows) and t % (2 * step) == 0:
-                _combine_tile(operands, i, t, adds, _ONE, _SIX)
-                i += 1
+            while i + len(_FOUR_ROWS) <= len(rows):
+                _combine_tile(operands, i, t, adds, _FOUR_ROWS)
+                i += len(_FOUR_ROWS)
+            if i + len(_TWO_ROWS) <= len(rows):
+                _combine_tile(operands, i, t, adds, _TWO_ROWS)
+                i += len(_TWO_ROWS)
+            if i < len(rows):
+                _combine_tile(operands, i, t, adds, _ONE_ROW)
             t += step
         adds = True
 
@@ -107,10 +109,10 @@ def _pack_weights(packed: Array, weights: Array, steps: Pair, rows: int, terms: 
 
 @subroutine(forceinline=True)
 def _combine_tile(
-    operands: tuple[Array, ...], i: int, t: int, adds: bool, weight_rows: tuple[int, ...], width: TileSide
+    operands: tuple[Array, ...], i: int, t: int, adds: bool, weight_rows: tuple[int, ...]
 ) -> None:
     target, rows, source, terms, packed = operands
-    vectors = multiples(width, lanes_of(source))
+    vectors = multiples(_THREE, lanes_of(source))
     weight = (i - i % _TILE_ROWS) * TERMS_AT_ONCE + i % _TILE_ROWS
     sums = zeros(source, grid(weight_rows, vectors))
     for j in range(len(terms)):

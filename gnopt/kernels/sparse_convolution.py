@@ -12,13 +12,12 @@ The last two follow from h = p·stride + r − padding and v = q·stride + s −
 
 from typing import NamedTuple
 
-import numpy as np
 from numba import njit
 
 from gnopt.backend import Array, Indices
 from gnopt.kernels.compiling import kernel
 from gnopt.kernels.statistics import timed
-from gnopt.kernels.windows import Pair, Window
+from gnopt.kernels.windows import Window
 
 # The roles of the three arrays.
 X = 0
@@ -40,10 +39,12 @@ def convolve(sparse: SparseOperand, dense: Array, target: int, window: Window, o
     out[...] = 0
     arrays = [dense, dense, dense]
     arrays[target] = out
-    # The loop reads only the shape of the sparse operand, so one number stands for all its entries.
-    arrays[sparse.role] = np.lib.stride_tricks.as_strided(np.zeros(1, out.dtype), sparse.shape, (0, 0, 0, 0))
+    shapes = [array.shape for array in arrays]
+    shapes[sparse.role] = sparse.shape
+    # This only stands in for the sparse operand, so that one compilation serves all three roles.
+    arrays[sparse.role] = out
     stored = (sparse.indices, sparse.values)
-    timed("product", _accumulate, *arrays, sparse.role, target, *stored, window.stride, window.padding)
+    timed("product", _accumulate, *arrays, tuple(shapes), sparse.role, target, *stored, window)
 
 
 @kernel()
@@ -51,22 +52,24 @@ def _accumulate(
     x: Array,
     w: Array,
     dout: Array,
+    shapes: tuple[tuple[int, ...], ...],
     sparse: int,
     target: int,
     indices: Array,
     values: Array,
-    stride: Pair,
-    padding: Pair,
+    window: Window,
 ) -> None:
     """Add to the array in the role ``target`` the products of the other two."""
-    height, width = x.shape[2:]
-    output_height, output_width = dout.shape[2:]
-    free_rows, free_cols = dout.shape[2:] if sparse == W else w.shape[2:]
+    height, width = window.image
+    output_height, output_width = window.output
+    stride = window.stride
+    padding = window.padding
+    free_rows, free_cols = window.output if sparse == W else window.size
     for entry, value in enumerate(values):
         first, second, row, col = indices[:, entry]
-        images = (0, len(x))
-        filters = (0, len(w))
-        channels = (0, w.shape[1])
+        images = (0, shapes[X][0])
+        filters = (0, shapes[W][0])
+        channels = (0, shapes[W][1])
         if sparse == X:
             images = (first, first + 1)
             channels = (second, second + 1)

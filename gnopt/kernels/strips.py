@@ -41,8 +41,11 @@ from gnopt.kernels.windows import Pair, Window
 _ONE = (0,)
 """The offsets of a tile of one vector."""
 
-Strip = tuple[Array, Array, int, Array, int, Array]
-"""x, dx, and the pixel at which a strip starts; the strips, and its first entry; its row of ``inside``."""
+_VECTORS_AT_ONCE = 8
+"""Images that lie a power of two apart share a cache set, which holds this many for all the strips."""
+
+Ends = tuple[Array, Array, int, Array, int]
+"""The two ends of a copy: x, dx and the first pixel; the strips and their first entry."""
 
 
 class Part(NamedTuple):
@@ -120,7 +123,6 @@ def copy_strips(
     down = window.stride[0]
     phases = min(down, window.size[0])
     rows = piece.rows[1] - piece.rows[0] + (window.size[0] - 1) // down
-    row_length = layout.images * window.output[1]
 
     for phase in range(phases):
         # The rows from first to stop are in the image, and the others are padding.
@@ -129,26 +131,33 @@ def copy_strips(
         first = min(max(-(top // down), 0), stop)
         for c in range(piece.channels[0], piece.channels[1]):
             plane = piece.images[0] * layout.channels + c
-            first_strip = ((c - piece.channels[0]) * phases + phase) * window.size[1]
-            for s in range(window.size[1]):
-                pixel = (plane * height + top) * width + s - window.padding[1]
-                entry = (first_strip + s) * layout.pitch
-                if not folds:
-                    _clear_vectors(strips, entry, entry + first * row_length)
-                strip = (x, dx, pixel, strips, entry, layout.inside[s])
-                _copy_rows(strip, layout, (first, stop), room, folds)
-                if not folds:
-                    _clear_vectors(strips, entry + stop * row_length, entry + rows * row_length)
+            pixel = (plane * height + top) * width - window.padding[1]
+            entry = ((c - piece.channels[0]) * phases + phase) * window.size[1] * layout.pitch
+            if not folds:
+                _clear_rows(strips, entry, layout, 0, first)
+            _copy_rows((x, dx, pixel, strips, entry), layout, (first, stop), room, folds)
+            if not folds:
+                _clear_rows(strips, entry, layout, stop, rows)
 
 
 @subroutine(forceinline=True)
-def _copy_rows(strip: Strip, layout: Layout, rows: Pair, room: Pair, folds: bool) -> None:
-    """Copy these rows of one strip, in vectors where there is room for that."""
-    x, _, first_pixel, _, _, inside = strip
+def _clear_rows(strips: Array, entry: int, layout: Layout, first: int, stop: int) -> None:
+    """Set these rows to zero in the strips of one phase and channel, which start at ``entry``."""
+    row_length = layout.images * layout.window.output[1]
+    for s in range(layout.window.size[1]):
+        strip = entry + s * layout.pitch
+        _clear_vectors(strips, strip + first * row_length, strip + stop * row_length)
+
+
+@subroutine(forceinline=True)
+def _copy_rows(ends: Ends, layout: Layout, rows: Pair, room: Pair, folds: bool) -> None:
+    """Copy these rows for one phase and channel, in vectors where there is room for that."""
+    x, _, first_pixel, _, _ = ends
     height, width = layout.window.image
     down, across = layout.window.stride
-    row_vectors = layout.images * len(inside) // lanes_of(x)
-    row_span = (layout.images - 1) * layout.channels * height * width + len(inside) * across
+    window_cols, cols = layout.inside.shape
+    row_vectors = layout.images * cols // lanes_of(x)
+    row_span = (layout.images - 1) * layout.channels * height * width + cols * across + window_cols - 1
 
     row = rows[0]
     while row < rows[1]:
@@ -164,31 +173,33 @@ def _copy_rows(strip: Strip, layout: Layout, rows: Pair, room: Pair, folds: bool
 
         # With the stride as a constant, a call compiles to a loop without branches.
         if not has_room or across > WIDEST_STRIDE:
-            _copy_one_by_one(strip, vectors, across, folds)
+            _copy_one_by_one(ends, layout, vectors, folds)
         elif across == 1:
-            _copy_vectors(strip, vectors, np.intp(1), height * width, folds)
+            _copy_vectors(ends, layout, vectors, np.intp(1), folds)
         elif across == 2:
-            _copy_vectors(strip, vectors, np.intp(2), height * width, folds)
+            _copy_vectors(ends, layout, vectors, np.intp(2), folds)
         else:
-            _copy_vectors(strip, vectors, across, height * width, folds)
+            _copy_vectors(ends, layout, vectors, across, folds)
 
 
 @subroutine(forceinline=True)
-def _copy_vectors(strip: Strip, vectors: Indices, stride: int, plane_size: int, folds: bool) -> None:
-    x, dx, first_pixel, strips, first_entry, inside = strip
-    # The next channel comes from main memory, in runs too short for the processor to foresee.
-    if folds:
-        for k in range(len(vectors)):
-            pixel = first_pixel + vectors[k, 0]
-            _prefetch_span(dx, pixel + plane_size, stride)
-            values = load(strips, _ONE, first_entry + vectors[k, 1])
-            add_strided(dx, pixel, stride, masked(values, load(inside, _ONE, vectors[k, 2])))
-    else:
-        for k in range(len(vectors)):
-            pixel = first_pixel + vectors[k, 0]
-            _prefetch_span(x, pixel + plane_size, stride)
-            values = masked(load_strided(x, pixel, stride), load(inside, _ONE, vectors[k, 2]))
-            store(strips, _ONE, first_entry + vectors[k, 1], values)
+def _copy_vectors(ends: Ends, layout: Layout, vectors: Indices, stride: int, folds: bool) -> None:
+    x, dx, first_pixel, strips, first_entry = ends
+    window_cols, cols = layout.inside.shape
+    plane_size = layout.window.image[0] * layout.window.image[1]
+    for start in range(0, len(vectors), _VECTORS_AT_ONCE):
+        stop = min(start + _VECTORS_AT_ONCE, len(vectors))
+        for s in range(window_cols):
+            for k in range(np.uint64(start), np.uint64(stop)):
+                pixel = first_pixel + s + vectors[k, 0]
+                entry = first_entry + s * layout.pitch + vectors[k, 1]
+                inside = load(layout.inside, _ONE, s * cols + vectors[k, 2])
+                # The next channel comes from main memory, in runs too short for the processor to foresee.
+                _prefetch_span(x, pixel + plane_size, stride)
+                if folds:
+                    add_strided(dx, pixel, stride, masked(load(strips, _ONE, entry), inside))
+                else:
+                    store(strips, _ONE, entry, masked(load_strided(x, pixel, stride), inside))
 
 
 @subroutine(forceinline=True)
@@ -199,20 +210,21 @@ def _prefetch_span(array: Array, start: int, stride: int) -> None:
 
 
 @subroutine(forceinline=True)
-def _copy_one_by_one(strip: Strip, vectors: Indices, stride: int, folds: bool) -> None:
-    x, dx, first_pixel, strips, first_entry, inside = strip
-    for k in range(len(vectors)):
-        for lane in range(lanes_of(x)):
-            # Unsigned indices need no test of sign.
-            pixel = np.uint64(first_pixel + vectors[k, 0] + lane * stride)
-            entry = np.uint64(first_entry + vectors[k, 1] + lane)
-            if inside[np.uint64(vectors[k, 2] + lane)]:
-                if folds:
-                    dx[pixel] += strips[entry]
-                else:
-                    strips[entry] = x[pixel]
-            elif not folds:
-                strips[entry] = 0
+def _copy_one_by_one(ends: Ends, layout: Layout, vectors: Indices, folds: bool) -> None:
+    x, dx, first_pixel, strips, first_entry = ends
+    for s, inside in enumerate(layout.inside):
+        for k in range(len(vectors)):
+            for lane in range(min(lanes_of(x), layout.window.output[1] - vectors[k, 2])):
+                # Unsigned indices need no test of sign.
+                pixel = np.uint64(first_pixel + s + vectors[k, 0] + lane * layout.window.stride[1])
+                entry = np.uint64(first_entry + s * layout.pitch + vectors[k, 1] + lane)
+                if inside[np.uint64(vectors[k, 2] + lane)]:
+                    if folds:
+                        dx[pixel] += strips[entry]
+                    else:
+                        strips[entry] = x[pixel]
+                elif not folds:
+                    strips[entry] = 0
 
 
 @subroutine()
