@@ -56,6 +56,9 @@ _TF32_MATH = 3
 _LARGEST_STACKED_EIGH = 128
 """CuPy's method for a stack of eigenproblems suits only small matrices."""
 
+_USUAL_HOST_TYPES = frozenset({np.ndarray, float, int, np.float32, np.float64})
+"""Every traced operation asks where its operands are, and a set answers sooner than a module's name."""
+
 _read_only_on_device: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 """By ``id``, the device arrays that gnopt will not change. CuPy has no flag for that."""
 
@@ -66,7 +69,8 @@ _read_only_on_device: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueD
 def namespace(*arrays: Any) -> Any:
     """Return the module that owns the arrays: CuPy if any of them is on a device, and otherwise NumPy."""
     for array in arrays:
-        if type(array).__module__.startswith("cupy"):
+        kind = type(array)
+        if kind not in _USUAL_HOST_TYPES and kind.__module__.startswith("cupy"):
             return sys.modules["cupy"]
     return np
 
@@ -148,7 +152,7 @@ def placed(array: Array | Sparse, xp: Any, name: str = "an array") -> Array | Sp
 def side_by_side(values: Sequence[Any]) -> Sequence[Any]:
     """Return the values, with their host arrays on the device if any other is there."""
     xp = namespace(*values)
-    if not is_device(xp):
+    if xp is np:
         return values
     return [xp.asarray(value) if is_host_array(value) else value for value in values]
 
@@ -216,7 +220,9 @@ def dots(a: Array, b: Array, axis: int) -> Array:
     """Return Σ a·b along an axis that is counted from the end, with broadcasting and without BLAS."""
     xp = namespace(a, b)
     if not is_device(xp):
-        return np.einsum("...i,...i->...", np.moveaxis(a, axis, -1), np.moveaxis(b, axis, -1))
+        # Subscripts find the axis, since moving it would take longer than a small sum.
+        later_axes = "jklmnopq"[: (-1 - axis) % max(a.ndim, b.ndim)]
+        return np.einsum(f"...i{later_axes},...i{later_axes}->...{later_axes}", a, b)
 
     # CuPy's einsum would make each sum a matrix product.
     return sums(a * b, (axis,)).squeeze(axis)

@@ -13,9 +13,14 @@ from gnopt.errors import BudgetError, InputError
 from gnopt.memory import memory_limit, memory_share
 from gnopt.tensors import as_array
 
+_TRIVIAL_BYTES = 1 << 18
+"""Python itself takes a hundred times this, and reading the limits takes longer than so small a job."""
+
 
 def real_array(value: Any, name: str) -> Array:
     """``value`` as an array of booleans, integers or floats. A tensor gives an array on its own device."""
+    if type(value) is np.ndarray and value.dtype.kind in "biuf":  # The usual case, at a tenth of the cost.
+        return value
     value = as_array(value, name)
     try:
         array = namespace(value).asarray(value)
@@ -120,6 +125,8 @@ def require_memory(needed: float, job: str, xp: Any = np, on_every_rank: bool = 
 
     ``on_every_rank`` says that the other ranks of the node will take as much at the same time.
     """
+    if needed < _TRIVIAL_BYTES:
+        return
     limit = memory_limit(xp)
     require_bytes(needed, limit.bytes, job, limit.source)
     if on_every_rank:

@@ -68,11 +68,16 @@ def serial_blas() -> Iterator[int]:
     if not _BLAS_IN_USE.acquire(blocking=False):
         yield 1
         return
+    counts = {}
     try:
-        freed = thread_count()
-        with _blas().limit(limits=1):
-            yield freed
+        # The controller's own ``limit`` describes every library first, which takes longer than a small job.
+        for library in _blas().lib_controllers:
+            counts[library] = library.num_threads
+            library.set_num_threads(1)
+        yield min(counts.values(), default=1)
     finally:
+        for library, count in counts.items():
+            library.set_num_threads(count)
         _BLAS_IN_USE.release()
 
 

@@ -135,9 +135,9 @@ def chain_rule(graph: Graph, values: Sequence[Array], inputs: Sequence[int]) -> 
     tangents = {slot: recording.new_input(_no_directions(values[slot])) for slot in inputs}
     for slot in sorted(graph.live_slots(graph.outputs)):
         primitive, operands, params, _ = graph.operations[slot]
-        incoming = [tangents.get(operand) for operand in operands]
-        if primitive is None or all(tangent is None for tangent in incoming):
+        if primitive is None or tangents.keys().isdisjoint(operands):
             continue
+        incoming = [tangents.get(operand) for operand in operands]
         arguments = [values[operand] for operand in operands]
         tangent = primitive.linearize(incoming, values[slot], *arguments, **params)
         if tangent is not None:

@@ -12,6 +12,7 @@ a point nearby, where only the lasting zeros are left, but NaN wherever a factor
 entries that the witness makes NaN are the undetermined ones.
 """
 
+import cmath
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -37,6 +38,8 @@ _LARGE_FACTOR = 1 << 16
 
 def is_finite(factor: Array) -> bool:
     plain = concrete(factor)
+    if is_number(plain):
+        return cmath.isfinite(plain)
     return bool(namespace(plain).isfinite(plain).all())
 
 

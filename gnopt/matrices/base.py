@@ -313,8 +313,10 @@ class Matrix(PickledByValue, ABC):
     def _fill(self, tiles: list[Tile]) -> None:
         """Compute the tiles in one pass over the data, and write each to its destinations."""
         computed = self._tiles([(tile.rows, tile.cols) for tile in tiles])
-        # One test for all of them, since each test waits for the device.
-        without_overflow(self.xp.concatenate([values.ravel() for values in computed]))
+        if len(computed) == 1:
+            without_overflow(computed[0])
+        else:  # One test for all of them, since each test waits for the device.
+            without_overflow(self.xp.concatenate([values.ravel() for values in computed]))
         for tile, values in zip(tiles, computed, strict=True):
             for destination in tile.destinations:
                 destination[...] = values

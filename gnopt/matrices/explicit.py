@@ -1,8 +1,9 @@
 """Matrices that the user gives directly: by a function for blocks, as an array, or as an operator."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from gnopt.backend import Array, Indices, Sparse, batches, is_sparse, namespace,
 from gnopt.checks import finite_array, finite_sparse, real_array, whole_number, working_dtype
 from gnopt.errors import InputError
 from gnopt.matrices.base import Costs, Matrix, Request, checked_budget
+from gnopt.memory import default_memory_budget
+
+Given = TypeVar("Given", bound=Matrix)
 
 # Costs, in the multiply-adds of a matrix product that would take as long. They only have to rank methods.
 _DENSE_ENTRY_COST = 8
@@ -169,13 +173,21 @@ class ArrayMatrix(Matrix):
         return self.xp.concatenate([self._values[run] @ vectors for run in runs])
 
     def _tiles(self, requests: Sequence[Request]) -> list[Array]:
-        return [self._values[np.ix_(rows, cols)] for rows, cols in requests]
+        return [self._tile(rows, cols) for rows, cols in requests]
+
+    def _tile(self, rows: Indices, cols: Indices) -> Array:
+        if (np.diff(cols) == 1).all():  # Runs are copied ten times as fast as single entries are gathered.
+            return self._values[:, cols[0] : cols[-1] + 1][rows]
+        return self._values[np.ix_(rows, cols)]
 
     def _diagonal(self) -> Array:
         return self._values.diagonal().astype(self.dtype)
 
     def _in_float64(self) -> Matrix:
-        return _with_float64_arithmetic(self)
+        twin = _with_float64_arithmetic(self)
+        if 8 * self._values.size <= default_memory_budget(self.xp):  # Then no product has to convert them.
+            twin._values = self._values.astype(np.float64)
+        return twin
 
 
 class SparseMatrix(Matrix):
@@ -200,7 +212,9 @@ class SparseMatrix(Matrix):
         return self._values.diagonal().astype(self.dtype)
 
     def _in_float64(self) -> Matrix:
-        return _with_float64_arithmetic(self)
+        twin = _with_float64_arithmetic(self)
+        twin._values = self._values.astype(np.float64)  # SciPy would convert them for each product.
+        return twin
 
 
 class OperatorMatrix(Matrix):
@@ -236,7 +250,7 @@ def _checked_product(product: Callable[[Array], Array], vectors: Array) -> Array
     return result.astype(vectors.dtype)
 
 
-def _with_float64_arithmetic(matrix: Matrix) -> Matrix:
+def _with_float64_arithmetic(matrix: Given) -> Given:
     twin = matrix._copy_with_dtype(np.float64)
     # The entries were rounded before gnopt saw them, and no arithmetic can undo that.
     twin.rounding = float(np.finfo(matrix.dtype).eps)
@@ -262,14 +276,19 @@ def _require_symmetric(values: Array | Sparse, indices: Indices) -> None:
 
 def _dense_asymmetry(values: Array) -> tuple[int, int] | None:
     """Return the first (i, j) at which the matrix differs from its transpose, or None."""
-    if len(values) <= _ROWS_AT_ONCE and (values == values.T).all():  # The usual case, at a fifth of the cost.
-        return None
-    scales = _row_scales(values.diagonal(), values)
-    for run in batches(len(scales), _ROWS_AT_ONCE):
-        gaps = abs(values[run] - values[:, run].T) / scales[run, None] / scales
-        rows, cols = (gaps > _SYMMETRY_RTOL).nonzero()
-        if len(rows):
-            return run.start + int(rows[0]), int(cols[0])
+    scales = None
+    # Square tiles and their mirror images stay in the cache, where whole columns would not.
+    for down, across in itertools.combinations_with_replacement(batches(len(values), _ROWS_AT_ONCE), 2):
+        tile = values[down, across]
+        mirrored = values[across, down].T
+        if (tile == mirrored).all():  # The usual case, at a fifth of the cost.
+            continue
+        if scales is None:
+            scales = _row_scales(values.diagonal(), values)
+        is_large = abs(tile - mirrored) / scales[down, None] > _SYMMETRY_RTOL * scales[across]
+        if is_large.any():
+            i, j = divmod(int(is_large.argmax()), tile.shape[1])
+            return down.start + i, across.start + j
     return None
 
 

@@ -5,13 +5,14 @@ This is the one place where those three differ. ``from_jacobian`` and ``least_sq
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
 from scipy.sparse.linalg import aslinearoperator
 
-from gnopt.backend import Array, Indices, Sparse, batches, is_sparse, namespace
+from gnopt.backend import Array, Indices, Sparse, batches, dots, is_sparse, namespace
 from gnopt.checks import working_dtype
 from gnopt.matrices.base import Request
 from gnopt.matrices.jacobian import Jacobian, sparse_gram_entries
@@ -92,6 +93,10 @@ class DenseJacobian(ExplicitJacobian):
         # Taken as rows of the transpose, each column of the result is contiguous.
         return self.values.T[indices].T.astype(self.dtype, copy=False)
 
+    def gram_diagonal(self) -> Array:
+        values = self.values.astype(self.dtype, copy=False)
+        return dots(values, values, -2)
+
     def rows(self, indices: Indices) -> Rows:
         return Rows.from_dense(self.values[indices].astype(self.dtype, copy=False))
 
@@ -110,6 +115,14 @@ class SparseJacobian(ExplicitJacobian):
 
     def columns(self, indices: Indices) -> Array:
         return self._sparse_columns(indices).toarray()
+
+    def apply_transpose(self, vectors: Array) -> Array:
+        return self._transposed @ vectors
+
+    @cached_property
+    def _transposed(self) -> Sparse:
+        """It shares the values' memory, but takes longer to make than a small product does."""
+        return self.values.T
 
     def gram_diagonal(self) -> Array:
         return self.values.power(2).sum(axis=0)

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, to_host
+from gnopt.backend import Array, namespace, to_host
 from gnopt.checks import positive_number, require_memory, whole_number
 from gnopt.device import limited_by
 from gnopt.errors import ConvergenceError, InputError
@@ -35,6 +35,13 @@ _RESIDUAL_FLOOR = 1e-13
 _VECTORS_PER_PAIR = 6
 _FEWEST_VECTORS = 48
 """The basis holds this many. A larger one takes fewer iterations, but each orthogonalisation costs more."""
+
+_LEAST_SQUARED_LENGTH = 1e-10
+"""Unit vectors that are orthogonalised by their Gram matrix are off by a rounding over its least eigenvalue.
+Down to here, a second pass mends that."""
+
+_SQUARED_LENGTH_FOR_ONE_PASS = 0.1
+"""From here up, the first pass has lost at most one digit."""
 
 _ALWAYS_DENSE = 256
 """Up to this order, a dense decomposition takes milliseconds."""
@@ -98,39 +105,64 @@ def _lanczos(
     """Return the k largest pairs, from a basis of at most ``capacity`` vectors."""
     xp = K.xp
     M = DampedMatrix(K, 0.0)
-    basis = xp.zeros((K.shape[0], 0))
-    images = basis  # K·basis
-    block = gaussian(K, rng, K.shape[0], k)
+    # The vectors are rows here, so that the first ``size`` of them lie together in memory.
+    basis = xp.empty((capacity, K.shape[0]))
+    images = xp.empty_like(basis)  # K times each
+    projected = xp.zeros((capacity, capacity))  # QᵀKQ
+    size = 0
+    block = gaussian(K, rng, K.shape[0], k).T
 
     for _ in progress_bar("eigenpairs", iter(range(max_iterations))):
-        for _ in range(2):  # One pass of Gram-Schmidt loses orthogonality to rounding, and two are enough.
-            block = xp.linalg.qr(block - basis @ (basis.T @ block))[0]
-        block = M.agreed(block)
-        basis = xp.hstack([basis, block])
-        images = xp.hstack([images, K @ block])
+        new = slice(size, size + len(block))
+        basis[new] = M.agreed(_orthonormalized(block, basis[:size]))
+        images[new] = K.times(basis[new].T).T
+        size = new.stop
+        projected[new, :size] = images[new] @ basis[:size].T
+        projected[: new.start, new] = projected[new, : new.start].T
 
-        ritz_values, rotation = _descending_eigenpairs(M, basis.T @ images)
+        ritz_values, rotation = _descending_eigenpairs(M, projected[:size, :size])
         values = ritz_values[:k]
-        vectors = basis @ rotation[:, :k]
+        vectors = rotation[:, :k].T @ basis[:size]
         scale = peak(ritz_values)
-        residuals = (images @ rotation[:, :k] - vectors * values) / scale
+        residuals = rotation[:, :k].T @ images[:size]
+        residuals -= values[:, None] * vectors
+        residuals /= scale
 
-        norms = M.norms(residuals)
+        norms = M.norms(residuals.T)
         tolerances = np.maximum(rtol * abs(to_host(values)) / scale, _RESIDUAL_FLOOR)
         unconverged = np.flatnonzero(norms > tolerances)
         if len(unconverged) == 0:
-            return values, M.agreed(vectors)
+            return values, M.agreed(vectors.T)
 
-        block = residuals[:, unconverged]
-        if basis.shape[1] + block.shape[1] > capacity:
-            best = rotation[:, : capacity // 2]
-            basis = basis @ best
-            images = images @ best
+        block = residuals[unconverged]
+        if size + len(block) > capacity:
+            best = rotation[:, : capacity // 2].T
+            basis[: len(best)] = best @ basis[:size]
+            images[: len(best)] = best @ images[:size]
+            size = len(best)
+            projected[:size, :size] = images[:size] @ basis[:size].T
 
     raise ConvergenceError(
         f"{len(unconverged)} of {k} eigenpairs miss rtol={rtol:g} after {max_iterations} iterations",
-        (values, vectors),
+        (values, vectors.T),
     )
+
+
+def _orthonormalized(block: Array, basis: Array) -> Array:
+    """Return orthonormal rows that are orthogonal to those of the basis, and with them span the block's."""
+    xp = namespace(block)
+    block = block / xp.linalg.norm(block, axis=1, keepdims=True)
+    for _ in range(2):  # One pass of Gram-Schmidt loses orthogonality to rounding, and two are enough.
+        block -= (block @ basis.T) @ basis
+        squared_lengths, directions = xp.linalg.eigh(block @ block.T)
+        least = float(squared_lengths[0])
+        if least > _LEAST_SQUARED_LENGTH:  # Products take a tenth of the time of Householder's reflections.
+            block = (directions / xp.sqrt(squared_lengths)).T @ block
+        else:
+            block = xp.linalg.qr(block.T)[0].T
+        if least > _SQUARED_LENGTH_FOR_ONE_PASS:
+            break
+    return block
 
 
 def _descending_eigenpairs(M: DampedMatrix, matrix: Array) -> tuple[Array, Array]:

@@ -81,6 +81,8 @@ def _allow_complex(*primitives: Primitive) -> None:
 
 def _scale(a: Array, b: Array) -> Array:
     xp = namespace(a, b)
+    if getattr(a, "size", 1) == 0:  # Every tangent is recorded with no directions.
+        return xp.multiply(a, b)
     with np.errstate(invalid="ignore"):
         product = xp.multiply(a, b)
     if xp.isnan(product).any():

@@ -1,4 +1,4 @@
-"""K from a store. Only one block for each thread is mapped at a time."""
+"""K from a store. Only one block for each thread is mapped at a time, unless the whole store is small."""
 
 import os
 import zlib
@@ -25,6 +25,9 @@ _SMALLEST_SCALE = 0.01
 _PRODUCT_COST = 30
 """For each stored entry: about twice that of an array in memory, since each block is mapped again."""
 
+_SMALL_STORE_BYTES = 1 << 25
+"""A store of up to this size stays in memory, since its blocks take longer to map than to multiply by."""
+
 _LEAST_GATHERED_ENTRIES = 1 << 18
 """Entries are gathered about a block at a time, but no fewer than this, so that BLAS gets enough to do."""
 
@@ -48,7 +51,8 @@ def open_jacobian(
             )
         manifest = Manifest.read(folder)
         own_panels = manifest.panels[ranks.share(len(manifest.panels))]
-        panels = [StoredPanel(folder, panel, manifest, xp) for panel in own_panels]
+        is_small = manifest.nbytes <= _SMALL_STORE_BYTES
+        panels = [StoredPanel(folder, panel, manifest, xp, is_small) for panel in own_panels]
         same["stores"] = (manifest.origin, zlib.crc32(repr(manifest.blocks).encode()))
 
     rows = manifest.kept_rows
@@ -83,16 +87,18 @@ def _has_same_products(stored: GramMatrix, expect: GramMatrix) -> bool:
 class StoredPanel(Jacobian):
     """A range of rows. ``kept`` lists those that are stored, and the others read as zero."""
 
-    def __init__(self, folder: Path, panel: Panel, manifest: Manifest, xp: Any) -> None:
+    def __init__(self, folder: Path, panel: Panel, manifest: Manifest, xp: Any, is_small: bool = False) -> None:
         super().__init__((panel.rows, manifest.shape[1]), manifest.dtype, xp)
         self.kept = panel.kept_rows()
-        self._folder = folder
+        self._paths = {block.file: folder / block.file for block in panel.blocks}
         self._blocks = panel.blocks
         self._stored_dtype = self.dtype
         largest_block = max((block.bytes for block in panel.blocks), default=0)
         self._gathered_entries = max(_LEAST_GATHERED_ENTRIES, largest_block // 8)
         # The stamp that each file had when its checksum was tested. A change brings another test.
         self._verified: dict[str, tuple[int, ...]] = {}
+        self._is_small = is_small
+        self._in_memory: dict[str, Array] = {}
         for block in self._blocks:
             self._stamp(block)  # A missing or truncated file is refused at once.
 
@@ -107,6 +113,12 @@ class StoredPanel(Jacobian):
         for block in self._blocks:
             result[block.span] = self._placed(block).T @ kept
         return result
+
+    def gram_product(self, vectors: Array) -> Array:
+        if len(self._blocks) != 1:
+            return super().gram_product(vectors)
+        values = self._placed(self._blocks[0])  # It is mapped once for both products.
+        return values.T @ (values @ vectors)
 
     def columns(self, indices: Indices) -> Array:
         result = self.xp.zeros((self.shape[0], len(indices)), self.dtype)
@@ -131,9 +143,8 @@ class StoredPanel(Jacobian):
         for rows, cols in requests:
             total = self.xp.zeros((len(rows), len(cols)), self.dtype)
             for run in batches(len(self.kept), self._gathered_entries // max(total.shape)):
-                left = self.gathered(run, rows)
-                right = left if rows is cols else self.gathered(run, cols)
-                total += left.T @ right
+                both = self.gathered(run, rows if rows is cols else np.concatenate([rows, cols]))
+                total += both[:, : len(rows)].T @ both[:, -len(cols) :]
             entries.append(total.ravel())
         return self.xp.concatenate(entries)
 
@@ -157,25 +168,30 @@ class StoredPanel(Jacobian):
 
     def _mapped(self, block: Block) -> Array:
         """Return the block's values, mapped into the host's memory, once its file has passed its tests."""
-        path = self._folder / block.file
+        path = self._paths[block.file]
         stamp = self._stamp(block)
         if self._verified.get(block.file) != stamp:
+            self._in_memory.pop(block.file, None)
             if zlib.crc32(np.memmap(path, mode="r").data) != block.crc32:
                 raise FormatError(
                     f"{path} has been altered: it does not match its checksum; write the store again"
                 )
             self._verified[block.file] = stamp
-        values = np.asarray(np.load(path, mmap_mode="r"))
+        if block.file in self._in_memory:
+            return self._in_memory[block.file]
+        values = np.asarray(np.load(path, mmap_mode=None if self._is_small else "r"))
         first, stop = block.columns
         if values.shape != (len(self.kept), stop - first) or values.dtype != self._stored_dtype:
             raise FormatError(
                 f"{path} holds {values.dtype} of shape {values.shape}, which its manifest contradicts"
             )
+        if self._is_small:
+            self._in_memory[block.file] = values
         return values
 
     def _stamp(self, block: Block) -> tuple[int, ...]:
         """Return numbers that change whenever the block's file does."""
-        path = self._folder / block.file
+        path = self._paths[block.file]
         if not is_present(path):
             raise FormatError(f"{path} is missing; write the store again")
         status = os.stat(path)

@@ -27,7 +27,7 @@ solve = {{ damping = {damping}, rtol = {rtol}, right_hand_side = "b.npy", reuse 
 
 @row("gnopt solve", ["X.npy", "X.csv"], sizes=("large",))
 def solve(case):
-    model = classifier(case._replace(variant="MLP network"))
+    model = classifier(case._replace(variant="MLP network"), is_iterated=True)
     precise = model.in_float64
     b = case.normal("b", model.size).astype(float)
     with tempfile.TemporaryDirectory() as name:
