@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy.special import expit, log_expit
+from scipy.special import log_expit
 
 from gnopt.backend import Array
 from gnopt.checks import one_of
@@ -35,6 +35,15 @@ def _round_halves_up(p: Array) -> Array:
     return below + (p - below >= 0.5)
 
 
+def _sigmoid(p: Array) -> Array:
+    """NumPy's exponential is vectorised, and so several times as fast as SciPy's ``expit``."""
+    denominators = -p
+    with np.errstate(over="ignore"):
+        np.exp(denominators, out=denominators)
+    denominators += 1
+    return np.reciprocal(denominators, out=denominators)
+
+
 def _sample_proportion(p: Array) -> Array:
     return p * (1 - p)
 
@@ -54,7 +63,7 @@ _FUNCTIONS: dict[str, Callable[[Array], Array]] = {
     "sin": np.sin,
     "cos": np.cos,
     "round": _round_halves_up,
-    "sigmoid": expit,
+    "sigmoid": _sigmoid,
     "sprop": _sample_proportion,
     "pow2": np.square,
     "mult2": _twice,
@@ -99,7 +108,7 @@ def squared_norm(U: Array, V: Array) -> float:
 
 def weighted_sigmoid(W: Any, U: Any, V: Any, negate: bool = False, log: bool = False) -> Any:
     """W∘σ(P), with −P if ``negate`` and log σ if ``log``, as a sparse array."""
-    sigmoid = log_expit if log else expit
+    sigmoid = log_expit if log else _sigmoid
     if negate:
         return weighted_unary(W, U, V, lambda p: sigmoid(-p))
     return weighted_unary(W, U, V, sigmoid)
@@ -107,8 +116,12 @@ def weighted_sigmoid(W: Any, U: Any, V: Any, negate: bool = False, log: bool = F
 
 def weighted_cross_entropy(X: Any, U: Any, V: Any, eps: float = 0) -> float:
     """Σ X∘ln(P + eps), with no minus sign."""
-    terms = weighted_unary(X, U, V, lambda p: np.log(p + eps))
-    return float(terms.data.sum(dtype=float))
+    X = canonical(X, "X", U, V, drop_zeros=True)
+    terms = sweep(VALUES, X, *checked_factors(X, U, V))
+    terms += eps
+    np.log(terms, out=terms)
+    terms *= X.data
+    return float(terms.sum(dtype=float))
 
 
 def weighted_unary(W: Any, U: Any, V: Any, fn: str | Callable[[Array], Array], divide: bool = False) -> Any:

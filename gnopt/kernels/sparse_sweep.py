@@ -99,7 +99,7 @@ def canonical(matrix: Any, name: str, *beside: Any, drop_zeros: bool = False) ->
             matrix = matrix.astype(float)  # CuPy's sparse matrices hold no integers.
         matrix = scipy_module("sparse", matrix).csr_array(matrix, copy=True)
         matrix.sum_duplicates()
-    if drop_zeros and not matrix.data.all():
+    if drop_zeros and (matrix.data == 0).any():
         matrix = matrix.copy()
         matrix.eliminate_zeros()
     return placed(matrix, namespace(matrix, *beside))

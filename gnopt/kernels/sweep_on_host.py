@@ -107,7 +107,7 @@ def sweep(
         return _ThreadResult(total, in_range, first_row, private[:, :rank])
 
     threads = max(1, min(thread_count(), pattern.nnz // _CELLS_PER_THREAD))
-    bounds = np.linspace(0, pattern.nnz, threads + 1).astype(int).tolist()
+    bounds = [pattern.nnz * thread // threads for thread in range(threads + 1)]
     parts = threaded_map(work, list(itertools.pairwise(bounds)))
     for part in parts:
         if result == RIGHT and pattern.nnz:

@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, Sparse, batches, is_device, namespace, panel_entries
+from gnopt.backend import Array, Indices, Sparse, batches, namespace, panel_entries
 from gnopt.matrices.base import Request, as_columns, unit_columns
 from gnopt.matrices.indexing import positions
 from gnopt.matrices.rows import Rows
@@ -209,8 +209,8 @@ class StackedJacobian(Jacobian, Generic[Panel]):
 
     def _total(self, term: Callable[[Any], Array], items: Sequence[Any], shape: tuple[int, ...]) -> Array:
         """Return Σ term(item), of this shape."""
-        if len(items) == 1 and is_device(self.xp):  # Adding it to zeros would be two more kernels.
-            return term(items[0])
+        if len(items) == 1:  # Adding it to zeros would be two more passes over it.
+            return term(items[0]).astype(self.dtype, copy=False)
         return threaded_sum(term, items, self.xp.zeros(shape, self.dtype, order="F"))
 
     def _stack(self, piece: Callable[[Panel], Array], width: int) -> Array:

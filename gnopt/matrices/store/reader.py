@@ -87,7 +87,9 @@ def _has_same_products(stored: GramMatrix, expect: GramMatrix) -> bool:
 class StoredPanel(Jacobian):
     """A range of rows. ``kept`` lists those that are stored, and the others read as zero."""
 
-    def __init__(self, folder: Path, panel: Panel, manifest: Manifest, xp: Any, is_small: bool = False) -> None:
+    def __init__(
+        self, folder: Path, panel: Panel, manifest: Manifest, xp: Any, is_small: bool = False
+    ) -> None:
         super().__init__((panel.rows, manifest.shape[1]), manifest.dtype, xp)
         self.kept = panel.kept_rows()
         self._paths = {block.file: folder / block.file for block in panel.blocks}

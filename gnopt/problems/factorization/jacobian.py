@@ -67,8 +67,11 @@ class FactorJacobian(Jacobian):
         units, k = self._partners.shape
         curvatures = self._roots.data**2
         blocks = self.xp.empty((units, k, k))
-        for row in range(k):
-            blocks[:, row] = partner_sums(self._roots, curvatures, self._partners * self._partners[:, [row]])
+        rows, cols = map(self.xp.asarray, np.triu_indices(k))
+        products = self._partners.take(rows, axis=1) * self._partners.take(cols, axis=1)
+        triangles = partner_sums(self._roots, curvatures, products)
+        blocks[:, rows, cols] = triangles
+        blocks[:, cols, rows] = triangles
         blocks *= self._slopes[:, None] * self._slopes[:, :, None]
         blocks[:, np.arange(k), np.arange(k)] += self._penalty_roots**2
         return [blocks]

@@ -6,17 +6,21 @@ those factors change:
     H·v = Jᵀ·∇²ℓ·Jv + ∂(Jᵀg)/∂θ·v, the latter at a fixed g.
 
 The first term is K·v. One backward pass through the graph of Jᵀg, from v, gives the second term where it
-reaches θ, and Jv where it reaches g. So PyTorch never sees the loss, and any of gnopt's will do.
+reaches θ, and Jv where it reaches g. So PyTorch never sees the loss, and any of gnopt's will do. For a single
+v, ∇²ℓ·Jv joins that same pass at the outputs, which saves a pass for the first term.
 """
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch.autograd.graph import get_gradient_edge
 
 from gnopt.autodiff.transforms import grad, verified_linearization
-from gnopt.backend import Array, batches, namespace, to_host
+from gnopt.backend import Array, batches, namespace, on_device, to_host
 from gnopt.curvature.batches import Batch
 from gnopt.curvature.model import LinearizedBatch, Model
 from gnopt.curvature.objective import Objective
@@ -120,18 +124,39 @@ class _GradientGraph:
 
     def add_product(self, rows: Array, directions: Array) -> None:
         """Add H·v to a row for each row v of ``directions``."""
-        tangents = self._pull_back.add_derivative(rows, directions)
-        if self._change_of_slopes is None:
-            by_output = tangents.reshape(*tangents.shape[:2], -1).swapaxes(1, 2)
-            cotangents = self._linearized.like_outputs(self._linearized.root.hessian_product(by_output))
+        # Arrays cannot enter a vectorised pass, nor one that PyTorch runs on a device's own thread.
+        if len(directions) == 1 and not on_device(rows):
+            self._pull_back.add_derivative(rows, directions, self._curved)
         else:
-            cotangents = self._change_of_slopes.push_forward(tangents)
-        self._linearization.add_pull_back(rows, cotangents)
+            tangents = self._pull_back.add_derivative(rows, directions)
+            self._linearization.add_pull_back(rows, self._curved(tangents))
+
+    def _curved(self, tangents: Array) -> Array:
+        """Return ∇²ℓ·t for each tangent t of the outputs."""
+        if self._change_of_slopes is not None:
+            return self._change_of_slopes.push_forward(tangents)
+        by_output = tangents.reshape(*tangents.shape[:2], -1).swapaxes(1, 2)
+        return self._linearized.like_outputs(self._linearized.root.hessian_product(by_output))
 
 
 def _scaled_loss(model: Model, batch: Batch, outputs: Array) -> Any:
     assert batch.targets is not None
     return model.scale * model.loss.total(outputs, batch.targets, batch.weights)
+
+
+class _Slopes(torch.autograd.Function):  # type: ignore[misc]
+    """g as a function of the outputs. Its derivative is the one function in a list, or else zero."""
+
+    @staticmethod
+    def forward(context: Any, outputs: Any, slopes: Any, derivatives: list[Callable[[Any], Any]]) -> Any:
+        context.derivatives = derivatives
+        return slopes.to(outputs, copy=True)
+
+    @staticmethod
+    def backward(context: Any, tangent: Any) -> tuple[Any, None, None]:
+        if not context.derivatives:
+            return None, None, None
+        return context.derivatives[0](tangent), None, None
 
 
 class _RecordedPullBack:
@@ -141,8 +166,9 @@ class _RecordedPullBack:
         self._linearization = linearization
         result = linearization.result
         self._edges: dict[int, Any] = {}
+        self._seed_derivatives: list[Callable[[Any], Any]] = []
         with exact_arithmetic():
-            self._seed = shared_tensor(slopes).to(result, copy=True).requires_grad_()
+            self._seed = _Slopes.apply(result, shared_tensor(slopes), self._seed_derivatives)
             if not result.requires_grad:
                 return
             gradients = backward_pass([result], linearization.parameters, [self._seed], create_graph=True)
@@ -151,11 +177,24 @@ class _RecordedPullBack:
                 if gradient is not None and gradient.requires_grad:
                     self._edges[number] = get_gradient_edge(gradient)
 
-    def add_derivative(self, rows: Array, directions: Array) -> Array:
-        """Add ∂(Jᵀg)/∂θ·v to a row for each row v of ``directions``, and return each J·v."""
+    def add_derivative(
+        self, rows: Array, directions: Array, curved: Callable[[Array], Array] | None = None
+    ) -> Array:
+        """Add ∂(Jᵀg)/∂θ·v to a row for each row v of ``directions``, and return each J·v.
+
+        g is fixed, unless ``curved`` gives its change from J·v. That takes a single direction.
+        """
         linearization = self._linearization
         dtype = linearization.parameters[0].dtype
-        with exact_arithmetic():
+
+        def change_of_seed(tangent: Any) -> Any:
+            assert curved is not None
+            return shared_tensor(curved(as_array(tangent.to(dtype)[None])))[0].to(tangent)
+
+        with exact_arithmetic(), ExitStack() as stack:
+            if curved is not None:
+                self._seed_derivatives.append(change_of_seed)
+                stack.callback(self._seed_derivatives.clear)
             tangents = self._seed.new_zeros((len(directions), *self._seed.shape))
             if not self._edges:
                 return as_array(tangents.to(dtype))
