@@ -121,3 +121,12 @@ def test_the_hessian_of_a_function():
     assert_close(H.diagonal(), [4, 0, -6])
     with pytest.raises(gnopt.InputError, match="not positive semidefinite"):
         gnopt.solve(H, np.ones(3), damping=1)
+
+
+@pytest.mark.parametrize(("i", "j"), [(3, 590), (300, 599), (597, 598)])
+def test_asymmetry_is_found_in_any_tile(i, j, rng):
+    values = np.eye(600) + 1e-9 * rng.standard_normal((600, 600))
+    as_matrix(values)
+    values[j, i] = 0.5
+    with pytest.raises(gnopt.InputError, match=rf"but K\[{j}, {i}\] is 0.5"):
+        as_matrix(values)

@@ -270,6 +270,13 @@ class TestSpectrum:
         assert_close(values, [9, 9, 1])
         assert_close(vectors.T @ vectors, np.eye(3))
 
+    @pytest.mark.parametrize("spectrum", [np.repeat(0.9 ** np.arange(1750), 4), 0.1 ** np.arange(7000.0)])
+    def test_lanczos_on_repeated_and_on_steep_spectra(self, spectrum):
+        """The order is beyond the dense route's. A steep spectrum makes the residuals nearly dependent."""
+        values, vectors = gnopt.eigenpairs(scipy.sparse.diags_array(spectrum), 6)
+        assert_close(values, spectrum[:6])
+        assert_close(vectors.T @ vectors, np.eye(6), 1e-12)
+
     @pytest.mark.parametrize("shift", [0, 1])
     def test_lanczos(self, shift):
         dense = DENSE - shift * np.eye(ORDER)

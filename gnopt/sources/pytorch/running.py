@@ -33,8 +33,8 @@ def exact_arithmetic() -> Iterator[None]:
             with (
                 torch.inference_mode(False),
                 torch.enable_grad(),
-                torch.autocast("cpu", enabled=False),
-                torch.autocast("cuda", enabled=False),
+                _without_autocast("cpu"),
+                _without_autocast("cuda"),
                 sdpa_kernel(SDPBackend.MATH),  # The fused kernels of attention have no second derivative.
                 _uncompiled(),
             ):
@@ -42,6 +42,13 @@ def exact_arithmetic() -> Iterator[None]:
         finally:
             for setting, precision in zip(settings, precisions, strict=True):
                 setting.fp32_precision = precision
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[Any]:
+    """Making PyTorch's context takes as long as a small layer, so that is done only if autocast is on."""
+    if torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return nullcontext()
 
 
 def _uncompiled() -> AbstractContextManager[Any]:
