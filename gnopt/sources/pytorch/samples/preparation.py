@@ -33,7 +33,8 @@ _BATCH_PARTS = 4
 _INPUT_COPIES = 4
 """Beside the graph, a batch's inputs are read, converted and handed to PyTorch, and may be in float64."""
 
-_MOST_SAMPLES = 1024
+_MOST_SAMPLES = 4096
+"""With a quarter of this, the fixed cost of each batch was a third of a small perceptron's product."""
 
 
 class Form:
