@@ -31,6 +31,7 @@ from gnopt.problems.least_squares.fit import least_squares
 from gnopt.problems.training import train
 from gnopt.problems.uncertainty.influence import influence
 from gnopt.problems.uncertainty.laplace import laplace, load_posterior
+from gnopt.problems.uncertainty.self_influence import self_influence
 from gnopt.progress import show_progress
 from gnopt.solvers.approximation import Approximation
 from gnopt.solvers.base import Method
@@ -83,6 +84,7 @@ __all__ = [
     "losses",
     "nn",
     "open_jacobian",
+    "self_influence",
     "show_progress",
     "solve",
     "spectral_density",
