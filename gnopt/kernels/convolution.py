@@ -51,9 +51,6 @@ _FILTERS_PER_OUTPUT = 2
 _POINTWISE_PIXELS = 128
 """BLAS packs w again for each image, which an image of fewer pixels does not repay."""
 
-_POINTWISE_CHANNELS = 4
-"""With fewer channels or filters than this, BLAS is slower than the direct kernels."""
-
 _FOLDING_COST = 8
 """Adding a tap's sums to the strips, on the way to dx, takes about as long as this many more filters."""
 
@@ -225,10 +222,11 @@ def _route_on_host(target: int, shapes: list[tuple[int, ...]], window: Window) -
         }[target]
 
     is_pointwise = window.size == (1, 1) and window.padding == (0, 0) and pixels == outputs
-    if is_pointwise and pixels >= _POINTWISE_PIXELS and min(filters, channels) >= _POINTWISE_CHANNELS:
-        if target == DOUT:
+    if is_pointwise and pixels >= _POINTWISE_PIXELS:
+        # For a sum of one term, NumPy's own loop takes the place of BLAS, and is 3 times slower than ours.
+        if target == DOUT and channels > 1:
             return blas_convolution.pointwise_forward
-        if target == X:
+        if target == X and filters > 1:
             return blas_convolution.pointwise_backward_data
 
     if filters > _FILTERS_PER_OUTPUT * images * outputs:

@@ -151,6 +151,7 @@ def test_any_way_of_cutting_the_work(geometry, counts, dtype, threads, line_byte
     [
         pytest.param((2, 5, 7), ((12, 13), (1, 1), 1, 0), id="pointwise, few images"),
         pytest.param((13, 5, 7), ((12, 13), (1, 1), 1, 0), id="pointwise, many images"),
+        pytest.param((2, 5, 1), ((12, 13), (1, 1), 1, 0), id="pointwise, one filter"),
         pytest.param((5, 3, 4), ((4, 6), (4, 6), 2, 0), id="whole image"),
         pytest.param((2, 7, 30), ((5, 4), (3, 2), (2, 3), (1, 0)), id="few outputs"),
         pytest.param((9, 6, 5), ((20, 19), (3, 4), 1, (0, 3)), id="flipped"),
