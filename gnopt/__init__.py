@@ -40,6 +40,8 @@ from gnopt.solvers.eigen import eigenpairs
 from gnopt.solvers.logdet import logdet
 from gnopt.solvers.saved.file import load_approximation
 from gnopt.solvers.solve import approximate, solve
+from gnopt.tables.model import TableModel, load_table_model
+from gnopt.tables.training import train_table
 from gnopt.tangent import tangent_kernel
 
 __version__ = "0.1.0"
@@ -61,6 +63,7 @@ __all__ = [
     "ShardedProducts",
     "Source",
     "Structure",
+    "TableModel",
     "TracingError",
     "approximate",
     "autodiff",
@@ -80,6 +83,7 @@ __all__ = [
     "load_approximation",
     "load_factors",
     "load_posterior",
+    "load_table_model",
     "logdet",
     "losses",
     "nn",
@@ -90,6 +94,7 @@ __all__ = [
     "spectral_density",
     "tangent_kernel",
     "train",
+    "train_table",
     "use_device",
     "write_jacobian",
 ]

@@ -19,6 +19,7 @@ from gnopt.cli.output import APPROXIMATION, APPROXIMATIONS, BEST, CHECKPOINT, MO
 from gnopt.cli.plots import Curve, line_plot, png
 from gnopt.cli.readers import read_array
 from gnopt.cli.report import Report
+from gnopt.cli.table_training import attach_table_model, reported_search
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.errors import BudgetError, ConvergenceError, InputError
 from gnopt.matrices.base import Matrix, as_columns
@@ -41,9 +42,16 @@ def train(loaded: Loaded, report: Report) -> None:
     if model.reduction != "mean":
         raise InputError("training minimises the mean loss, but model.reduction is 'sum'")
     validation = loaded.validation()
+    start = loaded.model
+    options = settings.model_dump()
+    found = None
+    if loaded.table is not None:
+        found = reported_search(loaded, report)
+        start = found.start
+        options = found.options
     with report.phase("train"):
         run = gnopt.train(
-            loaded.model,
+            start,
             loaded.X,
             loaded.y,
             loaded.loss,
@@ -52,17 +60,20 @@ def train(loaded: Loaded, report: Report) -> None:
             callback=lambda *_: stop_requested(),
             comm=loaded.comm,
             memory_budget=model.memory_budget,
-            **settings.model_dump(),
+            **options,
         )
     describe_run(run, report)
     iterations = len(run.history) - 1
     # A run that the callback stopped has the same status as one that reached its limit.
-    if run.status == "max_iterations" and iterations < settings.max_iterations:
+    if run.status == "max_iterations" and iterations < options["max_iterations"]:
         report.say("interrupted", "a signal stopped the run at its checkpoint; the same command continues it")
         report.results["status"] = "interrupted"
         return
 
-    report.attach(MODEL, loaded.file_of(run.network))
+    if found is None:
+        report.attach(MODEL, loaded.file_of(run.network))
+    else:
+        attach_table_model(run.network, loaded, found, report)
     seconds = [entry.seconds for entry in run.history]
     curves: dict[str, Curve] = {"training": (seconds, [entry.value for entry in run.history])}
     if validation is not None:

@@ -39,6 +39,8 @@ class Share(NamedTuple):
     X: Array
     y: Array | None
     preparation: Preparation
+    source: Unread | None = None
+    """The file's inputs, where they were read as they are."""
 
     @property
     def classes(self) -> list[str] | None:
@@ -70,7 +72,7 @@ def read_share(data: Data, net: AnyModel, loss: str, comm: Communicator, section
             )
         X = preparation.inputs(raw, sample_shape, dtype)
         if data.targets == "inputs":
-            return Share(X, X, preparation)
+            return Share(X, X, preparation, inputs)
         if not data.targets and not data.target_columns:
             return Share(X, None, preparation)
 
@@ -91,7 +93,7 @@ def read_share(data: Data, net: AnyModel, loss: str, comm: Communicator, section
         require_memory(COPIES_IN_USE * target_bytes, f"reading {data.targets_file}")
         y = targets.read(share, verify)
         if not isinstance(net, nn.Network):  # Its loss may be the user's own, or one of tokens.
-            return Share(X, y, preparation)
+            return Share(X, y, preparation, inputs)
         try:
             y = as_loss(loss).checked_targets(y, (len(X), *output_shape))
         except InputError as error:
@@ -102,7 +104,7 @@ def read_share(data: Data, net: AnyModel, loss: str, comm: Communicator, section
             if isinstance(targets, Columns) and loss != "squared":
                 hint = f"; {section}.classes can list other labels"
             raise InputError(f"{place}: {error}{hint}") from None
-        return Share(X, y, preparation)
+        return Share(X, y, preparation, inputs)
 
 
 def inputs_of(

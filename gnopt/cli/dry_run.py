@@ -17,6 +17,8 @@ from gnopt.cli.networks import built_network, listed_parameters
 from gnopt.cli.output import nearest_existing
 from gnopt.cli.remembered import remembered_data
 from gnopt.cli.report import Report
+from gnopt.cli.table_data import is_for_table
+from gnopt.cli.table_training import describe_table
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.curvature.objective import Objective
 from gnopt.curvature.store_panels import panel_samples
@@ -38,7 +40,14 @@ _PROGRAM_BYTES = 300e6
 _PYTORCH_BYTES = 400e6
 """What importing PyTorch for a CPU and running a small module adds to that."""
 
-_LEAST_VECTORS = {"train": TRAINING_VECTORS, "solve": 12, "spectrum": 12, "jacobian": 4}
+_LEAST_VECTORS = {
+    "train": TRAINING_VECTORS,
+    "solve": 12,
+    "spectrum": 12,
+    "jacobian": 4,
+    "influence": 12,
+    "predict": 4,
+}
 """How many float64 vectors of the parameters' length each rank holds, even with no preconditioner."""
 
 _LARGEST_BUILT = 10**7
@@ -53,6 +62,9 @@ _VECTORS_PER_EIGENVALUE = 24
 
 _FINGERPRINT_VECTORS = 3
 """A saved approximation has so many of the parameters' length, by which it recognises K."""
+
+_TABLE_COPIES = 3
+"""Each rank holds every row: as features, and as cells, which take up to twice as much."""
 
 _BLOCKS_HELD = 6
 """Three on their way to the disk, and the copies of the one that is being computed."""
@@ -74,7 +86,7 @@ def dry_run(command: str, experiment: Experiment, ranks: int, report: Report) ->
         report.say("memory", f"at least {vectors} on each rank, besides the samples and the preconditioner")
         return
 
-    net, K, samples = _on_one_sample(experiment)
+    net, K, samples = _on_one_sample(command, experiment, report)
     report.say("network", f"{net}, {net.dtype}")
     report.say("matrix", f"order {K.shape[0]:,}, from {samples:,} samples on {counted_ranks(ranks)}")
 
@@ -87,7 +99,7 @@ def dry_run(command: str, experiment: Experiment, ranks: int, report: Report) ->
         _describe_solves(command, experiment, K, samples, ranks, report)
 
 
-def _on_one_sample(experiment: Experiment) -> tuple[AnyModel, GaussNewton, int]:
+def _on_one_sample(command: str, experiment: Experiment, report: Report) -> tuple[AnyModel, GaussNewton, int]:
     """Return the model, its K on one sample, and the number of samples."""
     model = experiment.model
     if model.module is not None:
@@ -95,6 +107,14 @@ def _on_one_sample(experiment: Experiment) -> tuple[AnyModel, GaussNewton, int]:
         loaded = load(experiment, Communicator(), np)
         whole = loaded.matrix().objective
         return loaded.net, GaussNewton(whole.subset(np.array([_dearest_sample(whole)]))), whole.sample_count
+    if is_for_table(experiment):
+        loaded = load(experiment, Communicator(), np)
+        assert loaded.table is not None
+        describe_table(loaded.table, report)
+        if command == "train":
+            report.say("search", "some tens of smaller fits come first, to choose the weight decay")
+        K = gauss_newton(loaded.net, loaded.X[:1], loaded.loss, memory_budget=model.memory_budget)
+        return loaded.net, K, len(loaded.X)
     net = built_network(model)
     _, samples, sample_shape, _ = inputs_of(remembered_data(experiment), net)
     K = gauss_newton(net, np.zeros((1, *sample_shape)), model.loss, memory_budget=model.memory_budget)
@@ -127,6 +147,8 @@ def _memory_needs(
         "samples": 2 * share * sample_bytes,  # K has a copy of its own.
         "kept by K": min(K.memory_budget, worth_keeping),
     }
+    if is_for_table(experiment):
+        needs["the whole table"] = _TABLE_COPIES * samples * sample_bytes
     if experiment.model.module is not None:
         needs["PyTorch and the module"] = _PYTORCH_BYTES + _module_bytes(K)
     if command == "jacobian":

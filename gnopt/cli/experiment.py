@@ -69,6 +69,8 @@ Method = Annotated[str, Word, AfterValidator(lambda name: one_of(name, ["auto", 
 
 class Model(Section):
     layers: Layers | None = None
+    hidden: Annotated[list[Count], Field(max_length=MOST_LAYERS // 2 - 1)] | None = None
+    activation: Annotated[Literal["gelu", "tanh", "relu"], Word] = "tanh"
     module: InPython | None = None
     weights: File | None = None
     loss: Annotated[Literal["squared", "cross_entropy", "binary_cross_entropy"], Word] = "squared"
@@ -82,6 +84,10 @@ class Model(Section):
     def _one_model(self) -> Self:
         if self.module is not None and self.layers is not None:
             raise ValueError("it has both layers and a module; give one of them")
+        if self.hidden is not None and (self.module is not None or self.layers is not None):
+            raise ValueError("hidden takes the place of layers or a module; give one of them")
+        if self.hidden is None and "activation" in self.model_fields_set:
+            raise ValueError("activation goes with the key hidden, which is missing")
         if self.loss_function is not None and self.module is None:
             raise ValueError("loss_function is for a PyTorch module, but the key module is missing")
         return self
@@ -110,6 +116,10 @@ class Data(Dialect):
     input_columns: Names = []
     ignore_columns: Names = []
     classes: Names = []
+    prepare: bool | None = None
+    text_columns: Names = []
+    date_format: str | None = None
+    logarithms: bool | None = None
 
     @property
     def is_from_python(self) -> bool:
@@ -183,6 +193,7 @@ class Experiment(Section):
     model: Model
     data: Data
     validation: Data | None = None
+    predict: Dialect = Dialect()
     train: Train = Train()
     jacobian: Jacobian = Jacobian()
     solve: Solve = Solve()

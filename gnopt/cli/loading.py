@@ -7,8 +7,9 @@ from gnopt import nn
 from gnopt.backend import Array
 from gnopt.cli.data import AnyModel, Share, read_share
 from gnopt.cli.experiment import Data, Experiment, Model
-from gnopt.cli.networks import built_network
+from gnopt.cli.networks import built_network, with_widths
 from gnopt.cli.remembered import remembered_data, validation_data
+from gnopt.cli.table_data import require_fit, share_of, training_samples, validation_samples
 from gnopt.cli.user_code import called, looked_up
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.errors import InputError
@@ -17,6 +18,7 @@ from gnopt.nn.preparation import Preparation
 from gnopt.nn.saved import network_bytes
 from gnopt.parallel import Communicator
 from gnopt.storage import is_present
+from gnopt.tables.samples import Samples
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +29,8 @@ class Loaded:
     comm: Communicator
     net: AnyModel
     data: Share
+    table: Samples | None = None
+    """All the ranks' rows, if the network was sized for a table, or has its columns' encodings."""
 
     @property
     def model(self) -> Any:
@@ -55,12 +59,21 @@ class Loaded:
         settings = self.experiment.validation
         if settings is None:
             return None
+        if self.table is not None:
+            share = share_of(self.validation_table(), self.comm)
+            return share.X, share.y
         if not settings.is_from_python:
             settings = validation_data(settings, self.experiment.data, self.data.preparation)
         share = _share(settings, self.net, self.experiment.model, self.comm, "validation")
         if share.y is None and not settings.is_from_python:
             raise InputError("the key validation.targets is missing")
         return share.X, share.y
+
+    def validation_table(self) -> Samples:
+        """All the validation rows, prepared as the ``table`` was."""
+        assert self.table is not None
+        with self.comm.together():
+            return validation_samples(self.experiment, self.table)
 
     def matrix(self) -> GaussNewton:
         model = self.experiment.model
@@ -91,12 +104,27 @@ def load(experiment: Experiment, comm: Communicator, xp: Any, is_trained: bool =
     with comm.together():
         if experiment.model.weights is not None:
             is_present(experiment.model.weights)  # Another node may have only just written the file.
+        table = training_samples(experiment)
+    if table is not None:
+        return _loaded_for_table(experiment, table, comm, xp)
+
+    with comm.together():
         net = built_model(experiment.model, xp, is_trained)
         settings = remembered_data(experiment)
     data = _share(settings, net, experiment.model, comm, "data")
     if isinstance(net, nn.Network):
         net = net.with_preparation(data.preparation)
     return Loaded(experiment, comm, net, data)
+
+
+def _loaded_for_table(experiment: Experiment, table: Samples, comm: Communicator, xp: Any) -> Loaded:
+    model = with_widths(experiment.model, table.X.shape[1], table.output_count)
+    model = model.model_copy(update={"loss": table.loss})
+    with comm.together():
+        net = built_network(model)
+        require_fit(net, table)
+    net = net.beside(xp.empty(0)).with_preparation(table.preparation)
+    return Loaded(experiment.model_copy(update={"model": model}), comm, net, share_of(table, comm), table)
 
 
 def built_model(model: Model, xp: Any, is_trained: bool = False) -> AnyModel:

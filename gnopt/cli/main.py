@@ -17,11 +17,14 @@ from gnopt.cli.dry_run import dry_run, require_room
 from gnopt.cli.experiment import Experiment, FactorizationExperiment
 from gnopt.cli.experiment_file import read_experiment
 from gnopt.cli.factorization import dry_factorization, factorize
+from gnopt.cli.influence import influence
 from gnopt.cli.interruption import INTERRUPTED, listening
 from gnopt.cli.job import GRACE_SECONDS, Job
 from gnopt.cli.loading import load
 from gnopt.cli.networks import listed_parameters
+from gnopt.cli.prediction import predict
 from gnopt.cli.report import Report
+from gnopt.cli.table_training import describe_table
 from gnopt.cli.user_code import blamed, forget_files
 from gnopt.cli.weights import chosen_weights
 from gnopt.parallel import Communicator
@@ -29,8 +32,12 @@ from gnopt.storage import array_digest
 
 _COMMANDS = {
     command.__name__: command
-    for command in (commands.train, commands.jacobian, commands.solve, commands.spectrum)
+    for command in (commands.train, commands.jacobian, commands.solve, commands.spectrum, influence)
 }
+
+
+_RANDOM_START_SERVES = ("jacobian", "solve", "spectrum")
+"""The commands that mean something for a network that has not been trained."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -97,6 +104,9 @@ def _run(options: argparse.Namespace, comm: Communicator) -> int:
         report.settings = experiment.model_dump(mode="json")
         with report.running():
             factorize(experiment, report)
+    elif options.command == "predict":
+        with report.running(inputs=[*_input_files(experiment), options.table]):
+            predict(_with_weights(options, experiment, report), options.table, report)
     else:
         with report.running(inputs=_input_files(experiment)):
             _run_on_network(options, experiment, report)
@@ -129,20 +139,30 @@ def _run_on_network(options: argparse.Namespace, experiment: Experiment, report:
         require_room(options.command, listed_parameters(experiment.model), report.xp)
     with report.phase("read"):
         named_weights = experiment.model.weights
-        if options.command != "train":
-            folders = _training_folders(options, experiment)
-            experiment, description = comm.on_first(lambda: chosen_weights(experiment, folders))
-            report.say("weights", description)
-        report.settings = experiment.model_dump(mode="json")
+        experiment = _with_weights(options, experiment, report)
         loaded = load(experiment, comm, report.xp, is_trained=experiment.model.weights != named_weights)
         with comm.together():  # A module's size is known only once it is built.
             require_room(options.command, len(loaded.net.parameters), report.xp)
+    if loaded.table is not None:
+        describe_table(loaded.table, report)
     if loaded.data.classes:
         report.say("classes", ", ".join(f"{k} is {name!r}" for k, name in enumerate(loaded.data.classes)))
     report.results["classes"] = loaded.data.classes
     report.results["input_columns"] = loaded.data.columns
     report.results["weights_sha256"] = array_digest(loaded.net.parameters)
     _COMMANDS[options.command](loaded, report)
+
+
+def _with_weights(options: argparse.Namespace, experiment: Experiment, report: Report) -> Experiment:
+    """The experiment with the weights that the command uses, as its record has it."""
+    if options.command != "train":
+        folders = _training_folders(options, experiment)
+        allows_untrained = options.command in _RANDOM_START_SERVES
+        weights = report.comm.on_first(lambda: chosen_weights(experiment, folders, allows_untrained))
+        report.say("weights", weights.description)
+        experiment = weights.experiment
+    report.settings = experiment.model_dump(mode="json")
+    return experiment
 
 
 def _training_folders(options: argparse.Namespace, experiment: Experiment) -> list[Path]:
@@ -152,7 +172,9 @@ def _training_folders(options: argparse.Namespace, experiment: Experiment) -> li
     folders = [experiment.output]
     # A sweep sends each run's results elsewhere, and still means the model that the file's training made.
     keys = [override.partition("=")[0].strip() for override in options.set]
-    is_another_model = any(key in keys for key in ("model.layers", "model.module", "model.seed"))
+    is_another_model = any(
+        key in keys for key in ("model.layers", "model.hidden", "model.module", "model.seed")
+    )
     if "output" in keys and not is_another_model:
         others = [override for override, key in zip(options.set, keys, strict=True) if key != "output"]
         with suppress(gnopt.InputError):  # The file itself need not name an output.
@@ -164,7 +186,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("gnopt", description=gnopt.__doc__)
     parser.add_argument("--version", action="version", version=f"gnopt {gnopt.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in {"demo": demo, **_COMMANDS}.items():
+    for name, command in {"demo": demo, **_COMMANDS, "predict": predict}.items():
         sub = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         sub.add_argument("--progress", action=argparse.BooleanOptionalAction, help="draw progress bars")
         sub.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: %(default)s")
@@ -172,8 +194,12 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--output", type=Path, default=Path("runs/demo"), help="default: %(default)s")
             continue
         sub.add_argument("experiment", type=Path, help="a TOML file; the paths in it are relative to it")
-        sub.add_argument("--dry-run", action="store_true", help="print the memory, disk and work needed")
-        sub.add_argument("--ranks", type=int, help="the number of ranks for which a dry run plans")
+        sub.set_defaults(dry_run=False, untrained=False)
+        if name == "predict":
+            sub.add_argument("table", type=Path, help="the new rows, with the columns of the training table")
+        else:
+            sub.add_argument("--dry-run", action="store_true", help="print the memory, disk and work needed")
+            sub.add_argument("--ranks", type=int, help="the number of ranks for which a dry run plans")
         sub.add_argument(
             "--set",
             action="append",
@@ -181,6 +207,6 @@ def _parser() -> argparse.ArgumentParser:
             metavar="KEY=VALUE",
             help="override a key, as in data.samples=1000",
         )
-        if name != "train":
+        if name in _RANDOM_START_SERVES:
             sub.add_argument("--untrained", action="store_true", help="ignore what gnopt train has left")
     return parser

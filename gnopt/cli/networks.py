@@ -9,6 +9,7 @@ from gnopt.checks import one_of, require_memory
 from gnopt.cli.experiment import Model
 from gnopt.cli.readers import read_arrays
 from gnopt.errors import InputError
+from gnopt.tables.training import perceptron
 
 _COPIES_WHILE_BUILDING = 3
 """The layers' own arrays, the flat vector, and its copy in the chosen dtype."""
@@ -79,8 +80,23 @@ def built_network(model: Model) -> nn.Network:
     elif model.weights is not None:
         net = nn.load(model.weights)
     else:
-        raise InputError("give model.layers, model.module, or a network that gnopt saved as model.weights")
+        raise InputError(
+            "give model.hidden, model.layers, model.module, or a network that gnopt saved as model.weights"
+        )
     return net.with_parameters(net.parameters.astype(model.dtype, copy=False))
+
+
+def with_widths(model: Model, inputs: int, outputs: int) -> Model:
+    """The model with the layers that ``model.hidden`` stands for, between these widths."""
+    if model.hidden is None:
+        return model
+    layers = []
+    for layer in perceptron(inputs, model.hidden, outputs, model.activation):
+        if isinstance(layer, nn.Dense):
+            layers.append(f"dense {layer.in_features} {layer.out_features}")
+        else:
+            layers.append(model.activation)
+    return model.model_copy(update={"layers": layers})
 
 
 def listed_parameters(model: Model) -> int:

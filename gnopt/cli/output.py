@@ -20,6 +20,9 @@ BEST = "best.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
 APPROXIMATION = "approximation.npz"
 APPROXIMATIONS = "approximations"
+PREDICTIONS = "predictions.csv"
+INFLUENCE = "influence.csv"
+CALIBRATION = "calibration.png"
 LAST_RECORD = "run.json"
 LAST_FAILURE = "failure.json"
 SUPERSEDED = "superseded"
@@ -28,7 +31,9 @@ _FORMAT = "gnopt-run"
 _VERSION = 1
 
 _RESULTS = {
-    "train": [MODEL, BEST, "factors.safetensors", "training.png"],
+    "train": [MODEL, BEST, "factors.safetensors", "training.png", CALIBRATION],
+    "predict": [PREDICTIONS],
+    "influence": [INFLUENCE],
     "jacobian": [],  # Its settings say where they are.
     "solve": ["solution.npy", "right_hand_side.npy", "convergence.png", APPROXIMATION],
     "spectrum": ["eigenvalues.png", "density.png", "density.npz", "approximations.png", APPROXIMATIONS],
@@ -36,7 +41,7 @@ _RESULTS = {
 }
 """The files that each command may leave, besides its record."""
 
-_USERS_OF_THE_MODEL = ("jacobian", "solve", "spectrum")
+_USERS_OF_THE_MODEL = ("jacobian", "solve", "spectrum", "predict", "influence")
 """The commands whose results a new model supersedes."""
 
 Record = dict[str, Any]

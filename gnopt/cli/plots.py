@@ -1,6 +1,7 @@
-"""Line plots on a logarithmic scale."""
+"""Line plots on a logarithmic scale, and plots of calibration."""
 
 import io
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,6 +30,22 @@ def line_plot(curves: dict[str, Curve], x_label: str, y_label: str, x_scale: str
         axes.plot(np.compress(shown, x), np.compress(shown, y), style, label=label)
         axes.legend()
     return png(figure)
+
+
+def calibration_plot(curves: dict[str, Curve], title: str) -> bytes:
+    """A PNG of how often statements came true, against their probabilities. The diagonal is the ideal."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.8, 4.8), layout="constrained")
+    axes = figure.subplots(subplot_kw={"xlabel": "stated probability", "ylabel": "share that came true"})
+    axes.set_title(title)
+    axes.grid(alpha=0.3)
+    axes.plot([0, 1], [0, 1], color="grey", linestyle=":")
+    lines = [axes.plot(stated, observed, ".-")[0] for stated, observed in curves.values()]
+    # The labels are a user's column names, in which a dollar sign does not start a formula.
+    axes.legend(lines, [label.replace("$", r"\$") for label in curves])
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # The font may lack their script.
+        return png(figure)
 
 
 def png(figure: Any) -> bytes:

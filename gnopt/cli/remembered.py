@@ -10,6 +10,7 @@ from gnopt.nn.preparation import Preparation
 from gnopt.nn.saved import MODULE_FORMAT, stored_preparation
 from gnopt.problems import module_file
 from gnopt.storage import is_of_format, parse_document
+from gnopt.text.dialect import Dialect
 from gnopt.text.names import folded
 
 _INHERITED_KEYS = ("target_columns", "separator", "decimal", "thousands", "header", "row_names", "encoding")
@@ -20,12 +21,9 @@ def remembered_data(experiment: Experiment) -> Data:
     """The data's settings, completed from what the file in ``model.weights`` records of its training."""
     data = experiment.data
     weights = experiment.model.weights
-    if weights is None or data.is_from_python:
+    if data.is_from_python:
         return data
-    document = read_metadata(weights).get("gnopt")
-    if document is None:
-        return data
-    trained = _preparation_in(document, str(weights))
+    trained = trained_preparation(weights)
 
     if trained.divide_by is not None:
         if "divide_by" in data.model_fields_set and data.divide_by != trained.divide_by:
@@ -35,6 +33,14 @@ def remembered_data(experiment: Experiment) -> Data:
             )
         data = data.model_copy(update={"divide_by": trained.divide_by})
     return _with_trained_names(data, trained, "data")
+
+
+def trained_preparation(weights: Path | None) -> Preparation:
+    """What a file of weights records of its training data, which may be nothing."""
+    document = None if weights is None else read_metadata(weights).get("gnopt")
+    if document is None:
+        return Preparation()
+    return _preparation_in(document, str(weights))
 
 
 def _preparation_in(document: str, source: str) -> Preparation:
@@ -58,6 +64,16 @@ def validation_data(validation: Data, training: Data, trained: Preparation) -> D
     for key in validation.model_fields_set:
         inherited.pop(key, None)
     return _with_trained_names(validation.model_copy(update=inherited), trained, "validation")
+
+
+def dialect_to_predict(experiment: Experiment) -> Dialect:
+    """How new rows are written: as [predict] says, or else like the training table."""
+    # A prediction for a total harms nothing, and a grid of new inputs may well hold its own mean.
+    settings: dict[str, Any] = {"totals": "keep"}
+    settings |= experiment.data.model_dump(
+        include=set(_INHERITED_KEYS) - {"target_columns"}, exclude_unset=True
+    )
+    return Dialect.model_validate(settings | experiment.predict.model_dump(exclude_unset=True))
 
 
 def _with_trained_names(data: Data, trained: Preparation, section: str) -> Data:

@@ -1,4 +1,4 @@
-"""The weights for gnopt jacobian, solve and spectrum: the named ones, else trained ones, else random."""
+"""The weights for the commands that do not train: the named ones, else trained ones, else random."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 
 from gnopt import nn
 from gnopt.cli.experiment import Experiment
-from gnopt.cli.networks import built_network
+from gnopt.cli.networks import built_network, with_widths
 from gnopt.cli.output import CHECKPOINT, MODEL, OutputFolder
 from gnopt.errors import InputError
 from gnopt.problems.checkpoint import read_stored
@@ -21,8 +21,6 @@ _PROBE_SCALES = (0.1, 1, 10)
 _PROBE_RTOL = 1e-9
 """The same layers agree to rounding in float64."""
 
-_UNTRAINED = "give --untrained for a random start"
-
 
 class Weights(NamedTuple):
     """``experiment`` names the chosen file in ``model.weights``. ``description`` tells the user why."""
@@ -31,7 +29,7 @@ class Weights(NamedTuple):
     description: str
 
 
-def chosen_weights(experiment: Experiment, folders: Sequence[Path]) -> Weights:
+def chosen_weights(experiment: Experiment, folders: Sequence[Path], allows_untrained: bool) -> Weights:
     """Choose the weights. The first of ``folders`` in which training has begun supplies trained ones."""
     folder = next(filter(_holds_training, folders), None)
     model = experiment.model
@@ -40,6 +38,9 @@ def chosen_weights(experiment: Experiment, folders: Sequence[Path]) -> Weights:
         if folder is not None and model.weights.resolve().parent != folder.resolve():
             description += f", and not those that were trained in {folder}"
         return Weights(experiment, description)
+    way_out = ", or give --untrained for a random start" if allows_untrained else ""
+    if folder is None and not allows_untrained and model.module is None:
+        raise InputError(f"{experiment.output} holds no trained model; run gnopt train, or set model.weights")
     if folder is None and model.module is not None:
         return Weights(experiment, f"as {model.module.name} gives them, with model.seed = {model.seed}")
     if folder is None:
@@ -48,19 +49,16 @@ def chosen_weights(experiment: Experiment, folders: Sequence[Path]) -> Weights:
     if _is_unfinished(folder):
         raise InputError(
             f"the training in {folder} has not finished; let gnopt train complete it, "
-            f"or set model.weights to its {CHECKPOINT}, or {_UNTRAINED}"
+            f"or set model.weights to its {CHECKPOINT}{way_out}"
         )
     path = folder / MODEL
     trained = experiment.model_copy(update={"model": model.model_copy(update={"weights": path})})
     # A module is compared with its file once it has been built.
     if is_module_file(path) != (model.module is not None):
-        raise InputError(
-            f"{path} was trained with another model; train this in another output, or {_UNTRAINED}"
-        )
+        raise InputError(f"{path} was trained with another model; train this in another output{way_out}")
     if model.module is None and not _has_these_layers(path, trained):
-        raise InputError(
-            f"{path} was trained with other model.layers; train these in another output, or {_UNTRAINED}"
-        )
+        key = "model.layers" if model.hidden is None else "model.hidden or activation"
+        raise InputError(f"{path} was trained with other {key}; train these in another output{way_out}")
     description = f"{path}, trained by gnopt train"
     record = OutputFolder(folder, "train").record("train")
     if record is not None:
@@ -101,12 +99,13 @@ def _has_these_layers(path: Path, experiment: Experiment) -> bool:
     assert saved.sample_shape is not None
     sample = np.random.default_rng(0).standard_normal(saved.sample_shape)
     probes = np.multiply.outer(_PROBE_SCALES, sample)
-    described = built_network(experiment.model.model_copy(update={"weights": None, "dtype": "float64"}))
+    wanted = saved(probes)
+    model = with_widths(experiment.model, sample.size, wanted[0].size)
+    described = built_network(model.model_copy(update={"weights": None, "dtype": "float64"}))
     try:
         found = described.with_parameters(saved.named_parameters())(probes)
     except InputError:
         return False
-    wanted = saved(probes)
     tolerance = _PROBE_RTOL * abs(wanted).max()
     return found.shape == wanted.shape and bool(abs(found - wanted).max() <= tolerance)
 

@@ -134,10 +134,12 @@ class Network(Layer):
     def predict(self, data: Any) -> Array:
         """The outputs for raw data, which is first prepared as the training data was.
 
-        ``data`` is an array, or has named columns: a dictionary, a data frame or a structured array.
-        Those are found in any order and letter case, and further columns are ignored.
+        ``data`` is an array, or has named columns: a CSV file, a dictionary, a data frame or a structured
+        array. Those are found in any order and letter case, and further columns are ignored. Targets that
+        were standardised for training come back in their own units.
         """
-        return self(self.preparation.inputs(data, self.sample_shape, self.dtype))
+        outputs = self(self.preparation.inputs(data, self.sample_shape, self.dtype))
+        return self.preparation.targets(outputs)
 
     def locate(self, index: int) -> Position:
         """The (layer, row, column) of a flat index. A dense layer's bias is column ``in_features``."""

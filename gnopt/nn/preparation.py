@@ -1,15 +1,18 @@
 """What was done to raw data before a network saw it, kept so that later data is treated alike."""
 
 import math
+import warnings
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array
-from gnopt.checks import finite_array, positive_number
+from gnopt.backend import Array, namespace, to_host
+from gnopt.checks import finite_array, positive_number, require_memory
 from gnopt.errors import FormatError, InputError
+from gnopt.nn.encodings import Encoding, Scale, encoding_record, recorded_encoding
+from gnopt.text.frames import Frame, column_names, is_list_of_records, is_path, new_frame
 from gnopt.text.names import find_columns
 
 
@@ -19,12 +22,17 @@ class Preparation:
 
     The inputs are a table's ``input_columns``, in that order, divided by ``divide_by``. The outputs are its
     ``target_columns``, or the scores of the labels in ``classes``.
+
+    ``gnopt.train_table`` learns the rest: ``encodings`` turn each input column into features, and the outputs
+    are the targets under ``target_scales``.
     """
 
     divide_by: float | None = None
     input_columns: list[str] | None = None
     target_columns: list[str] | None = None
     classes: list[str] | None = None
+    encodings: list[Encoding] | None = None
+    target_scales: list[Scale] | None = None
 
     def __post_init__(self) -> None:
         if self.divide_by is not None:
@@ -36,41 +44,104 @@ class Preparation:
             if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
                 raise InputError(f"{key} must be a list of names, not {names!r}")
             object.__setattr__(self, key, list(names))
+        if self.encodings is not None and len(self.encodings) != len(self.input_columns or []):
+            raise InputError("each of input_columns needs one encoding")
+        if self.target_scales is not None and len(self.target_scales) != len(self.target_columns or []):
+            raise InputError("each of target_columns needs one scale")
 
     def inputs(self, data: Any, sample_shape: tuple[int, ...] | None, dtype: Any) -> Array:
-        """The network's inputs, of shape (n, *sample_shape), from an array or from columns with names."""
-        names = _column_names(data)
+        """The network's inputs, of shape (n, *sample_shape), from an array, named columns or a CSV file."""
+        if self.input_columns is not None and (self.encodings is not None or is_path(data)):
+            frame = new_frame(data, self.input_columns)
+            for remark in self.remarks(frame):
+                warnings.warn(remark, stacklevel=3)
+            return _shaped(self.features(frame, dtype), sample_shape)
+
+        names = column_names(data)
         if names is not None and self.input_columns is not None:
             values = _stacked_columns(data, names, self.input_columns)
-        elif _is_list_of_records(data) and self.input_columns is not None:
-            rows = [_stacked_columns(row, _column_names(row) or [], self.input_columns) for row in data]
+        elif is_list_of_records(data) and self.input_columns is not None:
+            rows = [_stacked_columns(row, column_names(row) or [], self.input_columns) for row in data]
             values = np.concatenate(rows)
-        elif isinstance(data, Mapping):
+        elif isinstance(data, Mapping) or is_path(data):
             raise InputError("this network has no record of its columns' names; give it an array")
         else:
             values = finite_array(data, "the data")
-        if sample_shape is not None:
-            if values.ndim == 0 or not can_reshape(values.shape[1:], sample_shape):
-                raise InputError(
-                    f"this network takes samples of shape {sample_shape}, "
-                    f"but the data has shape {values.shape}"
-                )
-            values = values.reshape(len(values), *sample_shape)
+        return self._divided(_shaped(values, sample_shape), dtype)
+
+    def features(self, frame: Frame, dtype: Any) -> Array:
+        """The inputs for a table, of shape (rows, features). Without encodings, only numbers will do."""
+        columns = frame.select(self.input_columns or [])
+        if self.encodings is None:
+            for name, cells in zip(self.input_columns or [], columns, strict=True):
+                if not cells.is_number.all():
+                    raise frame.refusal(name, cells, ~cells.is_number, "which is not a finite number")
+            return self._divided(np.stack([cells.numbers for cells in columns], axis=1), dtype)
+
+        width = sum(encoding.width for encoding in self.encodings)
+        job = f"encoding {len(frame):,} rows as {width:,} features"
+        require_memory(len(frame) * width * np.dtype(dtype).itemsize, job)
+        features = np.empty((len(frame), width), dtype)
+        start = 0
+        for encoding, cells in zip(self.encodings, columns, strict=True):
+            features[:, start : start + encoding.width] = encoding.features(cells)
+            start += encoding.width
+        return features
+
+    def remarks(self, frame: Frame) -> list[str]:
+        """Sentences on the cells that training did not prepare for. Those without a meaning are refused."""
+        if self.encodings is None or self.input_columns is None:
+            return []
+        remarks = []
+        columns = frame.select(self.input_columns)
+        for name, encoding, cells in zip(self.input_columns, self.encodings, columns, strict=True):
+            remarks += encoding.remarks(frame, name, cells)
+        return remarks
+
+    def targets(self, outputs: Array) -> Array:
+        """The network's outputs in the targets' own units."""
+        if self.target_scales is None:
+            return outputs
+        scores = to_host(outputs).astype(float).T
+        columns = [scale.restored(z) for scale, z in zip(self.target_scales, scores, strict=True)]
+        return namespace(outputs).asarray(np.stack(columns, axis=1))
+
+    def _divided(self, values: Array, dtype: Any) -> Array:
         if self.divide_by in (None, 1):
             return values.astype(dtype, copy=False)
         return np.divide(values, self.divide_by, dtype=dtype)
 
     def to_record(self) -> dict[str, Any]:
         """The recorded fields, as JSON content."""
-        return {key: value for key, value in asdict(self).items() if value is not None}
+        record = {field.name: getattr(self, field.name) for field in fields(self)}
+        if self.encodings is not None:
+            record["encodings"] = [encoding_record(encoding) for encoding in self.encodings]
+        if self.target_scales is not None:
+            record["target_scales"] = [asdict(scale) for scale in self.target_scales]
+        return {key: value for key, value in record.items() if value is not None}
 
     @classmethod
     def from_record(cls, record: Any, source: str) -> "Preparation":
         """The inverse of ``to_record``. ``source`` names the file in errors."""
         try:
-            return cls(**record)
-        except (TypeError, InputError) as error:
+            values = dict(record)
+            if "encodings" in values:
+                values["encodings"] = [recorded_encoding(entry) for entry in values["encodings"]]
+            if "target_scales" in values:
+                values["target_scales"] = [Scale(**entry) for entry in values["target_scales"]]
+            return cls(**values)
+        except (KeyError, TypeError, ValueError) as error:
             raise FormatError(f"{source} has a damaged record of its data's preparation: {error}") from error
+
+
+def _shaped(values: Array, sample_shape: tuple[int, ...] | None) -> Array:
+    if sample_shape is None:
+        return values
+    if values.ndim == 0 or not can_reshape(values.shape[1:], sample_shape):
+        raise InputError(
+            f"this network takes samples of shape {sample_shape}, but the data has shape {values.shape}"
+        )
+    return values.reshape(len(values), *sample_shape)
 
 
 def can_reshape(found: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
@@ -83,27 +154,6 @@ def can_reshape(found: tuple[int, ...], wanted: tuple[int, ...]) -> bool:
     found_sides = [side for side in found if side != 1]
     wanted_sides = [side for side in wanted if side != 1]
     return found_sides == wanted_sides or len(found_sides) == 1 or len(wanted_sides) == 1
-
-
-def _column_names(data: Any) -> list[Any] | None:
-    """The keys of a dictionary, a data frame, one row of a frame, or a structured array; otherwise None."""
-    if isinstance(data, Mapping):
-        return list(data)
-    if getattr(getattr(data, "dtype", None), "names", None):
-        return list(data.dtype.names)
-    if hasattr(data, "columns"):
-        labels = list(data.columns)
-        # pandas numbers the columns of a frame that has no names.
-        if labels != list(range(len(labels))):
-            return labels
-    elif hasattr(data, "keys") and all(isinstance(label, str) for label in data.index):
-        return list(data.index)
-    return None
-
-
-def _is_list_of_records(data: Any) -> bool:
-    """Whether this is a list of samples that have names, such as dictionaries or rows of a data frame."""
-    return isinstance(data, list | tuple) and any(map(_column_names, data))
 
 
 def _stacked_columns(data: Any, keys: list[Any], wanted: list[str]) -> Array:

@@ -26,7 +26,9 @@ from gnopt.storage import PathLike, array_digest, is_of_format, parse_document, 
 FORMAT = "gnopt-network"
 PLAIN_VERSION = 1
 PREPARED_VERSION = 2
+ENCODED_VERSION = 3
 """A file with a preparation has its own version, so that a reader that would ignore it refuses the file."""
+_VERSIONS = (PLAIN_VERSION, PREPARED_VERSION, ENCODED_VERSION)
 MODULE_FORMAT = "gnopt-module"
 """The file of a PyTorch module, which has no graph."""
 TABLE_FORMAT = "gnopt-table"
@@ -118,6 +120,8 @@ def network_bytes(
     preparation = net.preparation.to_record()
     if preparation:
         document |= {"version": PREPARED_VERSION, "preparation": preparation}
+    if preparation.keys() & {"encodings", "target_scales"}:
+        document["version"] = ENCODED_VERSION
     contiguous = {name: np.asarray(to_host(array), order="C") for name, array in tensors.items()}
     return safetensors.numpy.save(named | contiguous, {"gnopt": json.dumps(document)})
 
@@ -134,7 +138,7 @@ def read_network(path: PathLike) -> tuple[GraphNetwork, Any, dict[str, Array]]:
             f"{path} holds the weights of a PyTorch module, but no graph; build the module, and load them "
             "with safetensors.torch.load_file and load_state_dict"
         )
-    document = parse_document(text, str(path), FORMAT, PLAIN_VERSION, PREPARED_VERSION)
+    document = parse_document(text, str(path), FORMAT, *_VERSIONS)
     try:
         trace = Trace.from_text(document["trace"], str(path))
         names = [leaf["name"] for leaf in trace.leaves[1:] if "name" in leaf]
@@ -154,7 +158,7 @@ def read_network(path: PathLike) -> tuple[GraphNetwork, Any, dict[str, Array]]:
 
 def stored_preparation(text: str, source: str) -> Preparation:
     """The preparation in the document of a network file. ``source`` names the file in errors."""
-    document = parse_document(text, source, FORMAT, PLAIN_VERSION, PREPARED_VERSION)
+    document = parse_document(text, source, FORMAT, *_VERSIONS)
     if "preparation" in document:
         return Preparation.from_record(document["preparation"], source)
     run = document.get("run")

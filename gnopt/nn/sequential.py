@@ -86,7 +86,9 @@ class Sequential(Network):
         self.sample_shape = layers[0].sample_shape if layers else None
         if layers and isinstance(layers[0], Network):
             # The inputs are still the first network's, but the outputs are no longer.
-            self.preparation = replace(layers[0].preparation, target_columns=None, classes=None)
+            self.preparation = replace(
+                layers[0].preparation, target_columns=None, classes=None, target_scales=None
+            )
 
     def apply(self, x: Array, parameters: dict[str, Array]) -> Array:
         for position in range(len(self.layers)):

@@ -72,9 +72,9 @@ class DelimitedFile:
         self.separator = dialect.separator or self._likeliest_separator(fewest_columns)
         self.sample = [stripped(row) for row in self._trial_rows(self.separator)]
 
-    def rows(self, keep_quoted_blanks: bool = False) -> Iterator[Row]:
-        """The rows that are not blank. In one column, pandas writes a missing value as a quoted blank."""
-        return self._split(self._blocks(), self.separator, strict=True, keep_quoted_blanks=keep_quoted_blanks)
+    def rows(self, empty_width: int | None = None) -> Iterator[Row]:
+        """The rows that are not blank, and those that have exactly ``empty_width`` cells."""
+        return self._split(self._blocks(), self.separator, strict=True, empty_width=empty_width)
 
     def starts_with_quote(self, row: Row) -> bool:
         """Whether the first cell of a row of the sample is quoted."""
@@ -99,7 +99,7 @@ class DelimitedFile:
                 ) from None
 
     def _split(
-        self, blocks: Iterable[str], separator: str, strict: bool, keep_quoted_blanks: bool = False
+        self, blocks: Iterable[str], separator: str, strict: bool, empty_width: int | None = None
     ) -> Iterator[Row]:
         """The rows in these blocks of text. Unless ``strict``, a quote may be left open."""
         first_line = 1  # Of the row that is being read.
@@ -125,7 +125,7 @@ class DelimitedFile:
             for number, cells in enumerate(reader, 1):
                 # The first cell nearly always decides, and saves joining them all.
                 is_filled = cells and (cells[0].strip() or "".join(cells).strip())
-                if number > skipped and (is_filled or (keep_quoted_blanks and cells == [""])):
+                if number > skipped and (is_filled or len(cells) == empty_width):
                     yield Row(number, first_line, cells)
                 first_line = reader.line_num + 1
         except csv.Error as error:

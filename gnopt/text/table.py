@@ -34,6 +34,8 @@ class Table:
 
     fewest_columns = 2
     has_comments = False
+    keeps_empty_rows = False
+    """Whether a row with a separator for each column, but no content, is a row of gaps."""
 
     def __init__(self, path: Path, dialect: Dialect, section: str, wanted: Sequence[str]) -> None:
         self.path = path
@@ -64,7 +66,8 @@ class Table:
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[list[Row]]:
         """The rows from ``start`` up to ``stop``, in lists that are small enough to convert at once."""
         width = len(self.names)
-        rows = self.file.rows(keep_quoted_blanks=width == 1)
+        # In one column, pandas writes a missing value as a quoted blank.
+        rows = self.file.rows(empty_width=width if self.keeps_empty_rows or width == 1 else None)
         rows = itertools.dropwhile(lambda row: row.number <= self._last_preamble_row, rows)
         if self.dialect.skip_last_rows:
             rows = _without_last(rows, self.dialect.skip_last_rows)
