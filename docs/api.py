@@ -31,6 +31,7 @@ MEMBERS = {
     Posterior: "variance covariance probabilities sample log_evidence tuned save",
     Fit: "rank covariance standard_errors",
     Run: "",
+    gnopt.TableModel: "predict predictions save",
     Factorization: "predict",
     Factors: "predict",
 }

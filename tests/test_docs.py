@@ -81,6 +81,10 @@ def test_the_experiment_files(tmp_path, rng):
     ]:
         (tmp_path / "run.toml").write_text(text)
         assert main(["train", str(tmp_path / "run.toml"), *settings]) == 0
+    (raw,) = blocks(ROOT / "docs" / "tables.md", "toml")
+    (tmp_path / "run.toml").write_text(raw)
+    (tmp_path / "known.csv").write_text("town,price\n" + "Ash,3\nElm,5\n" * 4)
+    assert main(["train", str(tmp_path / "run.toml"), "--dry-run"]) == 0
     for documented in (section, Experiment.model_validate(tomllib.loads(arrays)).solve):
         assert documented.model_fields_set == set(type(documented).model_fields)
 

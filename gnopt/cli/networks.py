@@ -71,7 +71,8 @@ def built_network(model: Model) -> nn.Network:
         require_memory(_COPIES_WHILE_BUILDING * 8 * count, f"building a network of {count:,} parameters")
         net = nn.Sequential(*map(_layer_or_branch, model.layers), seed=model.seed)
         if model.weights is not None:
-            arrays = read_arrays(model.weights)
+            # What gnopt stores beside a network, such as its error bars, has a name with a leading slash.
+            arrays = {name: array for name, array in read_arrays(model.weights).items() if name[:1] != "/"}
             try:
                 # An unnamed array, as in an .npy file, is the flat vector of all the parameters.
                 net = net.with_parameters(arrays.get("", arrays))

@@ -119,8 +119,7 @@ class Numbers(Encoding):
         if is_stray.any():
             return [f"{frame.mention(name, cells, is_stray)}, which is taken for a gap among {self._content}"]
         if is_missing.any() and self.gap_share == 0:
-            mention = frame.mention(name, cells, is_missing)
-            return [f"{mention}, but training saw no gap there; the mean fills it, at a cost in accuracy"]
+            return [_new_gap(frame.mention(name, cells, is_missing))]
         return []
 
     @property
@@ -196,14 +195,19 @@ class Categories(Encoding):
         return features
 
     def remarks(self, frame: Frame, name: str, cells: Cells) -> list[str]:
-        is_unseen = self._places_of(cells) < 0
-        if not is_unseen.any():
-            return []
-        others = set(cells[is_unseen].as_words().word_counts()) - {cells.text(int(np.argmax(is_unseen)))}
-        remark = f"{frame.mention(name, cells, is_unseen)}, a category that training never saw"
-        if others:
-            remark += f", like {sorted(others)[:NAMES_SHOWN]}"
-        return [f"{remark}; it counts as an average of the known ones, such as {self.levels[:3]}"]
+        is_unknown = self._places_of(cells) < 0
+        is_missing = cells.of_words(lambda word: not self.level_of(word), False)
+        remarks = []
+        is_unseen = is_unknown & ~is_missing
+        if is_unseen.any():
+            unseen = sorted(cells[is_unseen].as_words().word_counts())
+            remark = f"{frame.mention(name, cells, is_unseen)}, a category that training never saw"
+            if len(unseen) > 1:
+                remark += f" (one of {len(unseen):,}, such as {unseen[:NAMES_SHOWN]})"
+            remarks.append(f"{remark}; it counts as an average of the known ones, such as {self.levels[:3]}")
+        if (is_unknown & is_missing).any():
+            remarks.append(_new_gap(frame.mention(name, cells, is_unknown & is_missing)))
+        return remarks
 
     @cached_property
     def _places(self) -> dict[str, int]:
@@ -213,6 +217,10 @@ class Categories(Encoding):
     def _places_of(self, cells: Cells) -> Array:
         """Return each cell's place among the levels: one past the last if it is rare, and −1 if unseen."""
         return cells.as_words().of_words(lambda word: self._places.get(self.level_of(word), -1), -1)
+
+
+def _new_gap(mention: str) -> str:
+    return f"{mention}, but training saw no gap in that column; it counts as an average row's"
 
 
 _KINDS: dict[str, Any] = {encoding.kind: encoding for encoding in (Numbers, Dates, Categories)}

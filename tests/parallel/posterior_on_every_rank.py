@@ -46,3 +46,11 @@ run = gnopt.train(
     mlp(2, 3, 1, activation=nn.Tanh), share(5000 + X), share(X[:, 0]), max_iterations=5, comm=comm
 )
 assert "saturated" in run.message
+
+# Every rank passes the whole table.
+table = {"x": X[:, 0], "kind": np.where(X[:, 1] > 0, "up", "down"), "y": X.sum(axis=1)}
+options = {"hidden": [], "weight_decay": 0.01}
+alone = gnopt.train_table(table, "y", **options).predict(table)
+shared = gnopt.train_table(table, "y", comm=comm, **options).predict(table)
+assert_close(shared["y"], alone["y"], 1e-6)
+assert_close(shared["y_sd"], alone["y_sd"], 1e-3)

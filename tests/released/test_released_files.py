@@ -75,3 +75,10 @@ def test_a_hierarchy():
     P = gnopt.load_approximation(FOLDER / "hierarchical.npz", expect=K)
     assert_close(P.solve(dense + 0.5 * np.eye(520)), np.eye(520), 1e-6)
     assert_close(P.with_damping(2) @ np.eye(520), dense + 2 * np.eye(520), 1e-6)
+
+
+def test_a_model_of_a_table():
+    model = gnopt.load_table_model(FOLDER.with_name("version-3") / "table_model.safetensors")
+    found = model.predict({"x": [3, None], "c": ["b", "a"], "d": ["2012-05-05", "2019-01-01"]})
+    assert_close(found["y"], np.array([2.98327403, 29.83087136]), 1e-7)
+    assert_close(found["y_sd"], np.array([0.58309852, 19.92207478]), 1e-7)
