@@ -99,15 +99,14 @@ def _slope(derivative: Graph, start: int, steps: list[int], like: Array) -> Arra
         return None
     xp = namespace(like)
     shape = derivative.operations[start].shape[1:]
-    slopes = derivative.constants | {start: 1}
+    # A 1 of the layer's own dtype makes each step one in floats. Masks would otherwise add up as booleans.
+    slopes = derivative.constants | {start: like.dtype.type(1)}
     for step in steps:
         primitive, (first, second), _, _ = derivative.operations[step]
         assert primitive is not None
-        if primitive is multiply and first == start:  # Most activations are just this, and need no copy.
+        has_the_dtype = not is_number(slopes[second]) and slopes[second].dtype == like.dtype
+        if primitive is multiply and first == start and has_the_dtype:  # Most activations need no copy.
             slopes[step] = slopes[second]
         else:
             slopes[step] = primitive(slopes[first], slopes[second])
-    slope = slopes[steps[-1]]
-    if is_number(slope):
-        slope = xp.asarray(slope, like.dtype)
-    return xp.ascontiguousarray(xp.broadcast_to(xp.asarray(slope), shape).T)
+    return xp.ascontiguousarray(xp.broadcast_to(xp.asarray(slopes[steps[-1]]), shape).T)

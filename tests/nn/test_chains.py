@@ -22,6 +22,9 @@ ENTRYWISE = {
     "SiLU": Function(lambda x: x / (1 + np.exp(-x))),
     "halved": Function(lambda x: x / 2),
     "doubled": Function(lambda x: x + x),
+    "a sum of masks": Function(lambda x: 2.0 * (x * (x > 0) + x * (x > -0.3))),
+    "small integers": Function(lambda x: x * np.int8([100]) * np.int8([100]) / 1e4),
+    "float32 gains": Function(lambda x: np.tanh(x * np.float32([0.1]) * np.float32([0.7]))),
     "a gain for each unit": Function(lambda x: np.tanh(x) * np.arange(x.shape[1], dtype=x.dtype)),
 }
 
