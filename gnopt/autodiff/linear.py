@@ -63,6 +63,8 @@ class LinearMap:
     def sensitivities(self, cotangent: Array, source: int, targets: Sequence[int]) -> list[Array]:
         """Carry a cotangent from one slot of the forward graph back to others, and no further."""
         slots = self.tangent_slots
+        if source not in slots:  # A piecewise constant step, such as a sign, comes before it.
+            return [_zeros(cotangent, self.graph.operations[slots[target]].shape[1:]) for target in targets]
         return self._carry_back(cotangent, slots[source], [slots[target] for target in targets])
 
     def _carry_back(self, seed: Array, source: int, targets: Sequence[int]) -> list[Array]:

@@ -83,6 +83,19 @@ def test_a_step_that_is_nearly_entrywise_is_exact(between, with_links, rng):
     assert forms_of(K) == [Form.SENSITIVITIES, Form.LINK]
 
 
+class Sign(nn.Layer):
+    def apply(self, x, parameters):
+        return np.sign(x)
+
+
+@pytest.mark.parametrize("last", [nn.Tanh(), Sign()])
+def test_nothing_passes_a_piecewise_constant_step(last, with_links, rng):
+    net = nn.Sequential(nn.Dense(3, 4), Sign(), nn.Dense(4, 2), last)
+    K = gnopt.gauss_newton(net, rng.standard_normal((7, 3)))
+    assert K[0, 0] == 0
+    assert_close(K[:, :], by_products(K))
+
+
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_entries_take_no_pass_and_stay_within_the_budget(dtype, rng, monkeypatch):
     """The sensitivities would take ten times the budget, and the activations alone twice."""
