@@ -57,7 +57,11 @@ class Model:
 
     def with_parameters(self, parameters: Array) -> "Model":
         """Return the model at other parameters, which nobody may write to afterwards."""
-        return replace(self, source=self.source.with_parameters(read_only(parameters)))
+        source = self.source.with_parameters(read_only(parameters))
+        structure = self.structure
+        if parameters.dtype != self.dtype:  # A cast that only one dtype needs may hide a layer.
+            structure = source.structure(structure.sample_shape)
+        return replace(self, source=source, structure=structure)
 
     def reduced(self, reduction: str, count: float, samples: int) -> "Model":
         """Return the model under a reduction, given the loss's count and the samples on all ranks."""

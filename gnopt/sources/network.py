@@ -59,9 +59,12 @@ class NetworkSource(Source):
         return self.network.aliases()
 
     def with_parameters(self, parameters: Array) -> Self:
+        network = self.network.with_parameters(parameters)
+        if network.dtype != self.network.dtype and not self.traced.has_the_slots_of(network):
+            return type(self)(network, self.own_structure.sample_shape)
         source = copy.copy(self)
-        source.network = self.network.with_parameters(parameters)
-        source.parameters = source.network.parameters
+        source.network = network
+        source.parameters = network.parameters
         return source
 
     def linearize(self, X: Array) -> Linearization:
@@ -217,4 +220,6 @@ class _NetworkLinearization(Linearization):
 
     def _joined(self, uses: list[Array]) -> Array:
         """Join the uses of tied weights. A layer with one operation keeps its view."""
-        return uses[0] if len(uses) == 1 else self._xp.concatenate(uses, axis=-2)
+        joined = uses[0] if len(uses) == 1 else self._xp.concatenate(uses, axis=-2)
+        # A layer's float64 constants widen all that passes them, but the kernels take one dtype.
+        return joined.astype(self._source.network.dtype, copy=False)

@@ -69,6 +69,15 @@ class NetworkTrace:
         alone = [values[slot] for values in self._alone]
         return rows_are_samples(self._together[slot], alone, ROUNDING[self._network.dtype.name])
 
+    def has_the_slots_of(self, twin: Network) -> bool:
+        """Return whether the network in another dtype has this graph. A float64 constant brings in casts."""
+        if not twin.has_own_code():
+            return True
+        with np.errstate(all="ignore"):
+            self.require_unchanged(trace_network(self._network, self._probe)[1])
+            graph, _ = trace_network(twin, read_only(self._probe.astype(twin.dtype)))
+        return _wiring(graph) == _wiring(self.graph)
+
     def forget_probes(self) -> None:
         """Free the values that ``has_a_row_for_each_sample`` needs, once the layers have been found."""
         self._together = []

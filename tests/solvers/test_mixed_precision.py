@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import gnopt
+from gnopt import nn
 from gnopt.solvers import cholesky, mixed_precision
 from gnopt.solvers.mixed_precision import RoughMatrix
 from tests.oracles import assert_close, dense_gauss_newton, mlp
@@ -75,6 +76,30 @@ def test_inputs_that_float32_would_round_away_stay_in_float64():
     )
     assert gnopt.gauss_newton(centred, X + offset).rough_twin() is None
     assert gnopt.gauss_newton(NET.with_parameters(1e40 * NET.parameters), X).rough_twin() is None
+
+
+class Gains(nn.Layer):
+    """Its results are float64, so only a float32 network has to cast them."""
+
+    def apply(self, x, parameters):
+        return np.tanh(x * np.linspace(0.5, 2, x.shape[1]))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("outputs", [3, 20])
+def test_a_layer_with_float64_constants_works_in_both_dtypes(dtype, outputs, rough_products, rng):
+    net = nn.Sequential(nn.Dense(12, 4), Gains(), nn.Dense(4, outputs), Gains())
+    net = net.with_parameters(net.parameters.astype(np.float32))
+    inputs = X[:40].astype(np.float32)
+    dense = gnopt.gauss_newton(net.with_parameters(net.parameters.astype(float)), inputs)[:, :]
+    K = gnopt.gauss_newton(net.with_parameters(net.parameters.astype(dtype)), inputs)
+    assert_close(K.in_float64()[:, :], dense)
+    assert_close(K.rough_twin()[:, :], dense, 1e-5)
+
+    b = rng.standard_normal(len(dense))
+    x = gnopt.solve(K, b, damping=1e-2, method="sampled", rank=50).x
+    assert_close(dense @ x + 1e-2 * x, b, 1e-5)
+    assert rough_products.called
 
 
 def test_plain_iterations_that_were_asked_for_stay_in_float64(rough_products):
