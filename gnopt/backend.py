@@ -56,7 +56,7 @@ _TF32_MATH = 3
 _LARGEST_STACKED_EIGH = 128
 """CuPy's method for a stack of eigenproblems suits only small matrices."""
 
-_USUAL_HOST_TYPES = frozenset({np.ndarray, float, int, np.float32, np.float64})
+USUAL_HOST_TYPES = frozenset({np.ndarray, bool, int, float, np.bool_, np.float32, np.float64})
 """Every traced operation asks where its operands are, and a set answers sooner than a module's name."""
 
 _read_only_on_device: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -70,7 +70,7 @@ def namespace(*arrays: Any) -> Any:
     """Return the module that owns the arrays: CuPy if any of them is on a device, and otherwise NumPy."""
     for array in arrays:
         kind = type(array)
-        if kind not in _USUAL_HOST_TYPES and kind.__module__.startswith("cupy"):
+        if kind not in USUAL_HOST_TYPES and kind.__module__.startswith("cupy"):
             return sys.modules["cupy"]
     return np
 

@@ -7,7 +7,8 @@ A derivative is made in three steps, which is also the order in which to read th
 2. ``linear`` turns that graph into one that is linear in the tangents. Running it is forward mode.
 3. Running it backwards, each operation as its transpose, is reverse mode.
 
-``transforms`` puts these together as ``jvp``, ``vjp``, ``grad`` and so on. Where a function may behave
+``plans`` keeps the last two steps for a function that is differentiated again and again.
+``transforms`` puts all this together as ``jvp``, ``vjp``, ``grad`` and so on. Where a function may behave
 otherwise on plain arrays than on traced ones, ``incidents`` notes it and ``verification`` checks it.
 """
 

@@ -15,8 +15,8 @@ from gnopt.autodiff.interface.algebra import COMPOSED_UFUNCS
 from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.linear import chain_rule
 from gnopt.autodiff.primitives.elementwise import elementwise
-from gnopt.autodiff.primitives.structure import Shape, dtype_of, shape_of
-from gnopt.autodiff.tracer import PRIMITIVES, Primitive, Tangents, concrete, is_complex, trace
+from gnopt.autodiff.primitives.structure import Shape, shape_of
+from gnopt.autodiff.tracer import PRIMITIVES, Primitive, Tangents, concrete, dtype_of, is_complex, trace
 from gnopt.autodiff.transforms import as_float
 from gnopt.backend import Array, namespace
 from gnopt.errors import InputError, TracingError
@@ -32,6 +32,7 @@ class UserPrimitive(PickledByValue, Primitive):
     def __init__(self, rule: Primitive, functions: tuple[Any, ...]) -> None:
         vars(self).update(vars(rule))
         self.functions = functions
+        self.has_fixed_rule = False  # A user's rule may read anything.
         PRIMITIVES[self.name] = self
 
     def defining_parts(self) -> list[Any]:

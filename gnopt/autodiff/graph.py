@@ -35,14 +35,22 @@ class Graph:
 
     def __call__(self, *inputs: Array) -> list[Array]:
         """Return the outputs for new inputs. Each value is freed after its last use."""
-        values = self.constants | dict(zip(self.inputs, inputs, strict=True))
+        values = self.constants.copy()
+        values.update(zip(self.inputs, inputs, strict=True))
+        value_at = values.__getitem__
         for slot, last_used in self._schedule.items():
             primitive, operands, params, _ = self.operations[slot]
             assert primitive is not None
-            values[slot] = primitive(*[values[operand] for operand in operands], **params)
+            values[slot] = primitive(*map(value_at, operands), **params)
             for operand in last_used:
                 del values[operand]
         return [values[slot] for slot in self.outputs]
+
+    def with_constants(self, constants: dict[int, Array]) -> "Graph":
+        """Return the same operations on other constants. They run in the same order, which is found once."""
+        graph = Graph(self.operations, self.inputs, constants, self.outputs, self.guards)
+        vars(graph)["_schedule"] = self._schedule
+        return graph
 
     def live_slots(self, roots: Sequence[int]) -> set[int]:
         """Return the roots and every slot that they depend on."""

@@ -23,12 +23,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gnopt.autodiff import singularities
-from gnopt.autodiff.graph import Graph
+from gnopt.autodiff.graph import Graph, Operation
 from gnopt.autodiff.primitives.elementwise import multiply, scale
 from gnopt.autodiff.primitives.structure import Region, assemble, real
 from gnopt.autodiff.tracer import Primitive, Recording, Tracer, concrete, is_complex
 from gnopt.backend import Array, namespace
 from gnopt.errors import TracingError
+
+_PRODUCTS = {scale, *singularities.PRODUCTS}
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,15 +121,13 @@ def linearize(
     inputs = inputs or graph.inputs
     with np.errstate(all="ignore"):
         linear = chain_rule(graph, values, inputs)
-        products = {scale} if finite_data else {scale, *singularities.PRODUCTS}
-        factors = _factors(linear.graph, products)
+        slots = factor_slots(linear.graph, {scale} if finite_data else _PRODUCTS)
+        factors = [linear.graph.constants[slot] for slot in slots]
         if not singularities.all_finite(factors, graph, values):
             plain_values = [concrete(value) for value in values]
             witness = _witness(graph, plain_values, inputs)
             return replace(linear, graph=singularities.careful(linear.graph), witness=witness)
-    # Traced factors are being recorded, and may not be finite when that record is replayed.
-    if not any(isinstance(factor, Tracer) for factor in factors):
-        _use_plain_products(linear.graph)
+    use_plain_products(linear.graph, factors)
     return linear
 
 
@@ -159,22 +159,25 @@ def _witness(graph: Graph, values: Sequence[Array], inputs: Sequence[int]) -> Li
     return replace(here, graph=singularities.careful(replace(here.graph, constants=factors)))
 
 
-def _factors(derivative: Graph, products: set[Primitive]) -> list[Array]:
-    """Return the constants by which these primitives multiply tangents."""
-    factors = []
+def factor_slots(derivative: Graph, products: set[Primitive] = _PRODUCTS) -> list[int]:
+    """Return the slots of the constants by which these primitives multiply tangents."""
+    slots = []
     for operation in derivative.operations:
         if operation.primitive in products:
             for operand in operation.operands[:2]:
                 if operand in derivative.constants:
-                    factors.append(derivative.constants[operand])
-    return factors
+                    slots.append(operand)
+    return slots
 
 
-def _use_plain_products(derivative: Graph) -> None:
+def use_plain_products(derivative: Graph, factors: list[Array]) -> None:
     """Where every factor is finite, 0·∞ cannot arise, and ``multiply`` is faster than ``scale``."""
+    # Traced factors are being recorded, and may not be finite when that record is replayed.
+    if any(isinstance(factor, Tracer) for factor in factors):
+        return
     for slot, operation in enumerate(derivative.operations):
         if operation.primitive is scale:
-            derivative.operations[slot] = operation._replace(primitive=multiply)
+            derivative.operations[slot] = Operation(multiply, *operation[1:])
 
 
 class _Sum:

@@ -22,8 +22,8 @@ import numpy as np
 from gnopt.autodiff.graph import Graph
 from gnopt.autodiff.primitives import images, products, sampled
 from gnopt.autodiff.primitives.elementwise import multiply, power, scale, select, sqrt
-from gnopt.autodiff.primitives.structure import dtype_of, shape_of, swap
-from gnopt.autodiff.tracer import Primitive, concrete
+from gnopt.autodiff.primitives.structure import shape_of, swap
+from gnopt.autodiff.tracer import Primitive, concrete, dtype_of
 from gnopt.backend import Array, is_number, namespace, side_by_side
 
 PRODUCTS = {multiply, products.matmul, products.solve, *images.CONVOLUTIONS, *sampled.SAMPLED_PRODUCTS}
@@ -35,6 +35,9 @@ _STEP_FROM_ZERO = 1e-6
 _LARGE_FACTOR = 1 << 16
 """From this many entries on, a pass over a factor costs far more than the few calls that may spare it."""
 
+_SHORT_FACTOR = 1 << 10
+"""Up to this many entries, copying a factor to test it with others is quicker than a test of its own."""
+
 
 def is_finite(factor: Array) -> bool:
     plain = concrete(factor)
@@ -45,10 +48,20 @@ def is_finite(factor: Array) -> bool:
 
 def all_finite(factors: Sequence[Array], graph: Graph, values: Sequence[Array]) -> bool:
     """Return whether the factors are finite. They come from ``graph``, whose slots hold ``values``."""
-    if any(getattr(factor, "size", 1) >= _LARGE_FACTOR for factor in factors):
+    short = []
+    others = []
+    for factor in factors:
+        plain = concrete(factor)
+        if type(plain) is np.ndarray and plain.size <= _SHORT_FACTOR:
+            short.append(plain)
+        else:
+            others.append(factor)
+    if short:
+        others.append(np.concatenate(short, axis=None))
+    if any(getattr(factor, "size", 1) >= _LARGE_FACTOR for factor in others):
         proven = _proven_finite(graph, values)
-        factors = [factor for factor in factors if id(factor) not in proven]
-    return all(map(is_finite, factors))
+        others = [factor for factor in others if id(factor) not in proven]
+    return all(map(is_finite, others))
 
 
 def _proven_finite(graph: Graph, values: Sequence[Array]) -> set[int]:

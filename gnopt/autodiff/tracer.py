@@ -18,7 +18,7 @@ import numpy as np
 from gnopt.autodiff.borrowed import BorrowedArrays
 from gnopt.autodiff.graph import Graph, Operation
 from gnopt.autodiff.incidents import collecting_refusals, refusal
-from gnopt.backend import Array, is_number, is_read_only, namespace, read_only, side_by_side
+from gnopt.backend import USUAL_HOST_TYPES, Array, is_number, is_read_only, namespace, read_only, side_by_side
 from gnopt.errors import TracingError
 
 Operand: TypeAlias = "Array | Tracer | np.generic | complex"
@@ -49,6 +49,9 @@ class Primitive:
         it. Of the operands in which the primitive is linear, it may read only the ``shape``.
 
     Complex operands are refused unless ``takes_complex`` says that the rules hold for them.
+    ``has_fixed_rule`` says that ``linearize`` takes the same steps whatever the arrays hold, and makes no
+    large array of its own, so that those steps can be kept (see ``plans``).
+    ``on_host`` is a quicker way to ``compute`` where no operand is on a device.
     ``ufunc`` is the function that a user's primitive stands in for, if it is one.
     """
 
@@ -58,6 +61,8 @@ class Primitive:
     transpose: Callable[..., Any] | None = None
     elementwise: bool = False
     takes_complex: bool = False
+    has_fixed_rule: bool = True
+    on_host: Callable[..., Array] | None = None
     ufunc: Any = None
 
     def __post_init__(self) -> None:
@@ -73,11 +78,17 @@ class Primitive:
     def __call__(self, *operands: Operand, **params: Any) -> Array:
         """Return the value, which is traced if any operand is."""
         innermost = None
+        is_on_host = True
         for operand in operands:
+            if type(operand) in USUAL_HOST_TYPES:
+                continue
+            is_on_host = False
             if isinstance(operand, Tracer):
                 recording = operand.place()[0]
                 if innermost is None or recording.level > innermost.level:
                     innermost = recording
+        if is_on_host:
+            return (self.on_host or self.compute)(*operands, **params)
         if innermost is None:
             return self.compute(*side_by_side(operands), **params)
         return innermost.record(self, operands, params)
@@ -98,11 +109,16 @@ class Tracer:
 
     def __init__(self, recording: "Recording", slot: int) -> None:
         self._shape = recording.operations[slot].shape
+        self._dtype = recording.dtypes[slot]
         self._place = (recording, slot)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
 
     def place(self) -> tuple["Recording", int]:
         """Return the recording and the slot that hold the value now."""
@@ -136,6 +152,7 @@ class Recording:
         self.xp: ModuleType = np
         self.operations: list[Operation] = []
         self.values: list[Array] = []  # Emptied by ``finish``, which is how stale tracers are noticed.
+        self.dtypes: list[np.dtype[Any]] = []
         self.inputs: list[int] = []
         self.constants: dict[int, Array] = {}
         self.guards: list[int] = []
@@ -159,11 +176,11 @@ class Recording:
             raise refusal(_STALE)
         if self.borrowed.latest is not None:
             self.borrowed.settle_latest()
-        slots = tuple([self.slot_of(operand) for operand in operands])
+        slots = tuple(map(self.slot_of, operands))
         if self.complex_slots and not primitive.takes_complex and not self.complex_slots.isdisjoint(slots):
             raise refusal(f"{primitive} has no derivative rule for complex values")
         # These values may be tracers of an outer recording, which then records the operation too.
-        value = primitive(*[self.values[slot] for slot in slots], **params)
+        value = primitive(*map(self.values.__getitem__, slots), **params)
         return Tracer.array_type(self, self._append(primitive, slots, params, value))
 
     def slot_of(self, operand: Any) -> int:
@@ -212,9 +229,11 @@ class Recording:
         self, primitive: Primitive | None, operands: tuple[int, ...], params: dict[str, Any], value: Array
     ) -> int:
         slot = len(self.values)
+        dtype = dtype_of(value)
         self.operations.append(Operation(primitive, operands, params, getattr(value, "shape", ())))
         self.values.append(value)
-        if is_complex(value):
+        self.dtypes.append(dtype)
+        if dtype.kind == "c":
             self.complex_slots.add(slot)
         return slot
 
@@ -257,6 +276,14 @@ def concrete(value: Any) -> Array:
     while isinstance(value, Tracer):
         value = value.value
     return value
+
+
+def dtype_of(value: Operand) -> np.dtype[Any]:
+    """Return the dtype of an array, a tracer or a Python number."""
+    dtype = getattr(value, "dtype", None)
+    if dtype is None:
+        return np.asarray(value).dtype
+    return dtype
 
 
 def is_complex(value: Operand) -> bool:

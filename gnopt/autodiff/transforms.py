@@ -8,9 +8,10 @@ import numpy as np
 
 from gnopt.autodiff.incidents import collecting_doubts, note_suspicion
 from gnopt.autodiff.interface.shapes import operand
-from gnopt.autodiff.linear import LinearMap, linearize
-from gnopt.autodiff.primitives.structure import cast, dtype_of, in_dtype, shape_of
-from gnopt.autodiff.tracer import Tracer, concrete, is_complex, snapshot, trace
+from gnopt.autodiff.linear import LinearMap
+from gnopt.autodiff.plans import derivative_of
+from gnopt.autodiff.primitives.structure import cast, in_dtype, name_of, shape_of
+from gnopt.autodiff.tracer import Tracer, concrete, dtype_of, is_complex, snapshot, trace
 from gnopt.autodiff.type_tests import may_test_types
 from gnopt.autodiff.verification import runs_on_plain_arrays, verify
 from gnopt.backend import Array, batches, namespace, panel_entries, placed, tuned
@@ -20,6 +21,8 @@ from gnopt.threads import threaded_map
 
 _TANGENT_BYTES = 1 << 20
 """A Jacobian takes as many directions at once as keep the largest tangent near this size."""
+
+_FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
 _ERRORS_OF_TYPE = (TypeError, ValueError, AttributeError, LookupError, AssertionError, NotImplementedError)
 """What code raises when it is given something else than the array that it expects."""
@@ -34,10 +37,8 @@ def linearized(function: Callable[[Array], Any], x: Any) -> tuple[Array, LinearM
     if not isinstance(x, Tracer):
         x = snapshot(x)
     graph, values = trace(_returning_floats(function), x)
-    graph, old_slots = graph.simplified()
-    values = [values[slot] for slot in old_slots]
     y = values[graph.outputs[0]]
-    return _writable_copy(y, like=y), linearize(graph, values)
+    return _writable_copy(y, like=y), derivative_of(graph, values)
 
 
 def verified_linearization(function: Callable[[Array], Any], x: Any) -> tuple[Array, LinearMap]:
@@ -157,6 +158,8 @@ def _directions_at_once(linear: LinearMap, xp: Any) -> int:
 
 def as_float(value: Any, name: str) -> Array:
     """Return ``value`` as one traced or plain array of float32 or float64."""
+    if type(value) is np.ndarray and value.dtype in _FLOATS:
+        return value
     array = value
     if not isinstance(value, dict | str | None):  # ``real_array`` has the better message for these.
         array = operand(value)
@@ -179,7 +182,7 @@ def _one_direction(value: Any, like: Array, name: str) -> Array:
 
 def _writable_copy(array: Array, like: Array) -> Array:
     """Return a copy in the dtype of ``like``. As in NumPy, a result with no axes is a scalar."""
-    result = cast(array, dtype=dtype_of(like).name)
+    result = cast(array, dtype=name_of(dtype_of(like)))
     if isinstance(result, Tracer) or result.ndim > 0:
         return result
     return result[()]

@@ -20,12 +20,15 @@ from gnopt.autodiff.primitives.elementwise import (
     select,
     sigmoid,
 )
+from gnopt.autodiff.primitives.structure import shape_of
 from gnopt.backend import Array
 
 
 def _matmul(a: Array, b: Array) -> Array:
-    if np.ndim(a) == 0 or np.ndim(b) == 0:
+    if not shape_of(a) or not shape_of(b):
         raise ValueError("matmul needs operands with at least one axis")
+    if a.ndim == b.ndim == 2:
+        return products.matmul(a, b)
     columns = b if b.ndim > 1 else reshape(b, (len(b), 1))
     if columns.ndim == 2:
         # A stack of matrices times one matrix is a single, taller product.

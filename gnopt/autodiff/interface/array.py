@@ -1,6 +1,7 @@
 """The object that a traced function receives in place of an array."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
@@ -13,9 +14,9 @@ from gnopt.autodiff.interface.calls import call_function, call_ufunc
 from gnopt.autodiff.interface.registry import FUNCTIONS
 from gnopt.autodiff.interface.shapes import broadcast_to, ravel
 from gnopt.autodiff.interface.views import VIEW_FUNCTIONS, MutableTracer, converted
+from gnopt.autodiff.primitives.elementwise import add, divide, multiply, power, subtract
 from gnopt.autodiff.primitives.guard import decided
-from gnopt.autodiff.primitives.structure import dtype_of
-from gnopt.autodiff.tracer import Operand, Recording, Tracer, concrete, is_complex
+from gnopt.autodiff.tracer import Operand, Primitive, Recording, Tracer, concrete, dtype_of, is_complex
 from gnopt.backend import Array, to_host
 
 _NEVER_SCALARS = {np.where, np.copy, np.select, np.tensordot, np.zeros_like, np.ones_like, np.empty_like}
@@ -25,6 +26,27 @@ _NEVER_SCALARS |= {np.full_like, np.broadcast_to, np.roll, np.tile, np.pad}
 
 def _note_exported() -> None:
     note_escape("writes to a traced array that np.asarray has given another name")
+
+
+def _operators(primitive: Primitive, name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    """Return an arithmetic operator and its reflection, like ``__add__`` and ``__radd__``.
+
+    With a tracer or a number, NumPy's dispatch would take a third of the time to reach the same primitive.
+    """
+    dispatched = getattr(NDArrayOperatorsMixin, f"__{name}__")
+    dispatched_reflection = getattr(NDArrayOperatorsMixin, f"__r{name}__")
+
+    def operator(self: Any, other: Any) -> Any:
+        if type(other) in _DIRECT_OPERANDS:
+            return primitive(self, other)
+        return dispatched(self, other)
+
+    def reflection(self: Any, other: Any) -> Any:
+        if type(other) in _DIRECT_OPERANDS:
+            return primitive(other, self)
+        return dispatched_reflection(self, other)
+
+    return operator, reflection
 
 
 class TracedArray(MutableTracer, NDArrayOperatorsMixin):
@@ -49,6 +71,14 @@ class TracedArray(MutableTracer, NDArrayOperatorsMixin):
     def __format__(self, style: str) -> str:
         """Marked as traced, so that the text cannot be parsed back into a number with no derivative."""
         return f"traced({concrete(self):{style}})"
+
+    # Arithmetic
+
+    __add__, __radd__ = _operators(add, "add")
+    __sub__, __rsub__ = _operators(subtract, "sub")
+    __mul__, __rmul__ = _operators(multiply, "mul")
+    __truediv__, __rtruediv__ = _operators(divide, "truediv")
+    __pow__, __rpow__ = _operators(power, "pow")
 
     # Methods
 
@@ -223,10 +253,7 @@ class _Element(TracedArray):
         self.element_of = element_of
         self.position = position
         self._shape = ()
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.element_of.dtype
+        self._dtype = element_of.dtype
 
     def place(self) -> tuple[Recording, int]:
         if "_place" not in vars(self):
@@ -272,3 +299,5 @@ def _store(result: Array, target: Array) -> Array:
 
 
 Tracer.array_type = TracedArray
+
+_DIRECT_OPERANDS = {TracedArray, int, float, np.float32, np.float64}

@@ -12,8 +12,7 @@ from gnopt.autodiff.interface.algebra import COMPOSED_UFUNCS
 from gnopt.autodiff.interface.complex_numbers import COMPLEX_UFUNCS
 from gnopt.autodiff.interface.registry import FUNCTIONS
 from gnopt.autodiff.interface.shapes import operand
-from gnopt.autodiff.primitives.structure import dtype_of
-from gnopt.autodiff.tracer import PRIMITIVES, Tracer, concrete, is_complex
+from gnopt.autodiff.tracer import PRIMITIVES, Tracer, concrete, dtype_of, is_complex
 from gnopt.backend import Array, side_by_side
 
 _REDUCTIONS: dict[Any, Any] = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}

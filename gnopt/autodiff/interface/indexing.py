@@ -19,7 +19,7 @@ def plain_index(index: Any) -> tuple[Any, ...]:
 
 def is_basic(index: tuple[Any, ...]) -> bool:
     """Return whether the index has only integers and slices, with which NumPy gives a view and not a copy."""
-    return all(part is None or part is ... or _is_integer_or_slice(part) for part in index)
+    return all(map(_is_basic_part, index))
 
 
 def read(array: Tracer, index: tuple[Any, ...]) -> Array:
@@ -37,13 +37,17 @@ def read(array: Tracer, index: tuple[Any, ...]) -> Array:
     return structure.reshape(picked, ndim=ndim, shape=shape)
 
 
-def _is_integer_or_slice(part: Any) -> bool:
+def _is_basic_part(part: Any) -> bool:
+    if part is None or part is ...:
+        return True
     return isinstance(part, (slice, int, np.integer)) and not isinstance(part, bool)
 
 
 def _one_part_per_axis(index: tuple[Any, ...], ndim: int) -> list[Any]:
     """Return a basic index without its Nones, and with whole slices for the axes that it leaves out."""
     parts = [part for part in index if part is not None]
+    if len(parts) == ndim and ... not in parts:
+        return parts
     ellipsis = parts.index(...) if ... in parts else len(parts)
     before = parts[:ellipsis]
     after = parts[ellipsis + 1 :]

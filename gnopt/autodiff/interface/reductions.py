@@ -13,13 +13,14 @@ from gnopt.autodiff.interface.complex_numbers import squared_modulus
 from gnopt.autodiff.interface.registry import implements
 from gnopt.autodiff.interface.shapes import concatenate, operand, ravel
 from gnopt.autodiff.primitives import reductions, structure
+from gnopt.autodiff.primitives.structure import shape_of
 from gnopt.autodiff.tracer import is_complex
 from gnopt.backend import Array
 
 
 def _axes(a: Array, axis: Any) -> tuple[int, ...]:
     """Return the axes in order, counted from the end. None stands for all."""
-    ndim = np.ndim(a)
+    ndim = len(shape_of(a))
     if axis is None:
         return tuple(range(-ndim, 0))
     return tuple(sorted(k - ndim for k in normalize_axis_tuple(axis, ndim)))
@@ -33,7 +34,11 @@ def _reduce(
     if dtype is not None:
         a = a.astype(dtype)
     reduced = primitive(a, axes=axes)
-    return reduced if keepdims else np.squeeze(reduced, axes)
+    if keepdims:
+        return reduced
+    ndim = len(reduced.shape)
+    kept = tuple([reduced.shape[k] for k in range(-ndim, 0) if k not in axes])
+    return structure.reshape(reduced, ndim=ndim, shape=kept)
 
 
 def _product(a: Array, *, axes: tuple[int, ...]) -> Array:
@@ -51,7 +56,8 @@ def _product(a: Array, *, axes: tuple[int, ...]) -> Array:
 
 def logsumexp(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
     """log Σ exp(a) over ``axis``, without overflow."""
-    return _reduce(reductions.logsumexp, operand(a), axis, keepdims=keepdims)
+    result = _reduce(reductions.logsumexp, operand(a), axis, keepdims=True)
+    return result if keepdims else np.squeeze(result, _axes(result, axis))
 
 
 def _count(a: Array, axis: Any) -> int:
@@ -60,7 +66,7 @@ def _count(a: Array, axis: Any) -> int:
 
 @implements(np.mean)
 def _mean(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return np.sum(a, axis, keepdims=keepdims) / _count(a, axis)
+    return _reduce(structure.total, a, axis, keepdims=keepdims) / _count(a, axis)
 
 
 @implements(np.var)

@@ -73,6 +73,8 @@ def _joined(items: list[Any]) -> Array:
 
 def on_host(indices: Any) -> Any:
     """Return indices or a setting, neither traced nor on a device."""
+    if type(indices) in (int, slice):
+        return indices
     plain = decided(indices)
     return plain if namespace(plain) is np else to_host(plain)[()]
 
@@ -135,7 +137,7 @@ def broadcast_to(array: Operand, shape: Any) -> Array:
 def transpose(a: Operand, axes: Sequence[int] | None = None) -> Array:
     ndim = len(shape_of(a))
     if axes is None:
-        axes = range(ndim)[::-1]
+        return structure.permute(a, order=tuple(range(-1, -ndim - 1, -1)))
     order = normalize_axis_tuple(axes, ndim)
     placeholder(shape_of(a)).transpose(order)  # This raises NumPy's own error if an axis is missing.
     return structure.permute(a, order=tuple(axis - ndim for axis in order))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from gnopt.autodiff.interface import indexing
 from gnopt.autodiff.interface.memory import Memory
 from gnopt.autodiff.interface.registry import FUNCTIONS
 from gnopt.autodiff.interface.shapes import broadcast_to, operand, ravel
-from gnopt.autodiff.primitives.structure import cast, dtype_of, real
+from gnopt.autodiff.primitives.structure import cast, name_of, real
 from gnopt.autodiff.tracer import Operand, Recording, Tracer, concrete, is_complex
 from gnopt.backend import Array
 
@@ -52,17 +51,14 @@ class MutableTracer(Tracer):
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @cached_property
-    def dtype(self) -> np.dtype[Any]:
-        return dtype_of(self)
-
     # Reading and assigning entries
 
     def __getitem__(self, index: Any) -> Array:
         index = indexing.plain_index(index)
         selected = indexing.read(self, index)
-        is_one_entry = not selected.shape and not any(part is ... for part in index)
-        if is_one_entry or not indexing.is_basic(index):
+        if not indexing.is_basic(index):
+            return selected
+        if not selected.shape and ... not in index:  # One entry is a scalar.
             return selected
         return self._as_view(selected, lambda skeleton: skeleton[index])
 
@@ -154,7 +150,7 @@ def converted(value: Operand, dtype: np.dtype[Any]) -> Array:
     """Return the value in another dtype. Like NumPy, a real one drops the imaginary part."""
     if is_complex(value) and dtype.kind == "f":
         value = real(value)
-    return cast(value, dtype=dtype.name)
+    return cast(value, dtype=name_of(dtype))
 
 
 def _note_unknown_layout() -> None:

@@ -10,8 +10,8 @@ import cmath
 
 import numpy as np
 
-from gnopt.autodiff.primitives.structure import cast, dtype_of, real, swap, total
-from gnopt.autodiff.tracer import Primitive, Tracer, concrete, is_complex
+from gnopt.autodiff.primitives.structure import cast, real, swap, total
+from gnopt.autodiff.tracer import Primitive, Tracer, concrete, dtype_of, is_complex
 from gnopt.backend import Array, namespace, to_host
 
 _ZERO_MARGIN = 100
@@ -96,5 +96,6 @@ determinant: Primitive = Primitive(
     lambda a: namespace(a).linalg.det(a)[..., None, None],
     lambda tangents, det, a: total(tangents[0] * _cofactors(a, det), axes=(-2, -1)),
     takes_complex=True,
+    has_fixed_rule=False,
 )
 """det a, with two axes of length 1."""

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from gnopt.autodiff.primitives.structure import cast, dtype_of, linear, shape_of, stretch
-from gnopt.autodiff.tracer import Operand, Primitive, Tangents, concrete, is_complex
+from gnopt.autodiff.primitives.structure import cast, linear, name_of, shape_of, stretch
+from gnopt.autodiff.tracer import Operand, Primitive, Tangents, concrete, dtype_of, is_complex
 from gnopt.backend import Array, is_device, is_number, keeps_layout, namespace, scipy_module
 from gnopt.checks import working_dtype
 
@@ -54,16 +54,9 @@ def _pointwise(name: str, compute: Callable[..., Array], *partials: Partial) -> 
 
 def _ufunc(name: str, *partials: Partial) -> Primitive:
     """Return the primitive for NumPy's or CuPy's function of this name."""
-    in_numpy = getattr(np, name)
-    in_cupy = keeps_layout(lambda *operands: getattr(namespace(*operands), name)(*operands))
-
-    def compute(*operands: Array) -> Array:
-        # Most traced operations come through here, so NumPy's own are spared the calls that a device needs.
-        if namespace(*operands) is np:
-            return in_numpy(*operands)
-        return in_cupy(*operands)
-
-    return elementwise(name, compute, *partials)
+    primitive = _pointwise(name, lambda *operands: getattr(namespace(*operands), name)(*operands), *partials)
+    primitive.on_host = getattr(np, name)
+    return primitive
 
 
 def _special(name: str, *partials: Partial) -> Primitive:
@@ -83,16 +76,18 @@ def _scale(a: Array, b: Array) -> Array:
     xp = namespace(a, b)
     if getattr(a, "size", 1) == 0:  # Every tangent is recorded with no directions.
         return xp.multiply(a, b)
+    if type(b) in (int, float) and 0 < abs(b) < math.inf:  # 0·∞ cannot arise.
+        return xp.multiply(a, b)
     with np.errstate(invalid="ignore"):
         product = xp.multiply(a, b)
-    if xp.isnan(product).any():
+    if xp.count_nonzero(xp.isnan(product)):
         return xp.where((a == 0) | (b == 0), 0, product)
     return product
 
 
 def indicator(condition: Array | bool, like: Array) -> Array:
     """Return 1 where the condition holds and 0 elsewhere, in the dtype of ``like``."""
-    return cast(condition, dtype=dtype_of(like).name)
+    return cast(condition, dtype=name_of(dtype_of(like)))
 
 
 def _slope_of_extreme(y: Array, mine: Array, other: Array) -> Array:
@@ -348,6 +343,7 @@ uniform = elementwise(
     lambda y, a, b, *, shape, seed: _draws(y, shape, seed),
 )
 """a + (b − a)·u, for a seeded draw u from (0, 1)."""
+uniform.has_fixed_rule = False  # A plan would keep the draws.
 
 # Parts of complex numbers. ``autodiff.linear`` gives the pairing under which these are the transposes.
 

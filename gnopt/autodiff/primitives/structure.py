@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from gnopt.autodiff.tracer import Operand, Primitive, Tangents, concrete, is_complex
-from gnopt.backend import Array, is_device, namespace, sums
+from gnopt.autodiff.tracer import Operand, Primitive, Tangents, dtype_of, is_complex
+from gnopt.backend import Array, is_device, namespace, read_only, sums
 
 Shape: TypeAlias = tuple[int, ...]
 Ranges: TypeAlias = tuple[tuple[int, int, int], ...]
@@ -25,9 +26,10 @@ def shape_of(value: Operand) -> Shape:
     return getattr(value, "shape", ())
 
 
-def dtype_of(value: Operand) -> np.dtype[Any]:
-    plain = concrete(value)
-    return plain.dtype if hasattr(plain, "dtype") else np.result_type(plain)
+@cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """Return ``dtype.name``, which NumPy takes longer to spell out than to cast a short array."""
+    return dtype.name
 
 
 def linear(name: str, compute: Callable[..., Array], transpose: Callable[..., Any]) -> Primitive:
@@ -57,10 +59,21 @@ def _trailing(shape: Shape, ndim: int) -> Shape:
 
 def _broadcast(x: Array, *, ndim: int, shape: Shape) -> Array:
     xp = namespace(x)
-    leading = _leading(shape_of(x), ndim)
+    x = xp.asarray(x)
+    leading = _leading(x.shape, ndim)
     new_axes = (1,) * (len(shape) - ndim)
-    aligned = xp.reshape(x, leading + new_axes + _trailing(shape_of(x), ndim))
-    return xp.broadcast_to(aligned, leading + shape)
+    aligned = x.reshape(leading + new_axes + _trailing(x.shape, ndim))
+    if xp is not np or not aligned.flags.c_contiguous:
+        return xp.broadcast_to(aligned, leading + shape)
+    # The same view as that of ``broadcast_to``, which takes as long as five operations on short arrays.
+    strides = [stride * (length != 1) for stride, length in zip(aligned.strides, aligned.shape, strict=True)]
+    return read_only(np.ndarray(leading + shape, aligned.dtype, aligned, 0, strides))
+
+
+def _reshape(x: Array, *, ndim: int, shape: Shape) -> Array:
+    if not hasattr(x, "reshape"):  # A Python number.
+        return np.reshape(x, shape)
+    return x.reshape(_leading(x.shape, ndim) + shape)
 
 
 def _broadcast_transpose(g: Array, x_shape: Shape, *, ndim: int, shape: Shape) -> Array:
@@ -85,10 +98,11 @@ def _permute(x: Array, *, order: tuple[int, ...]) -> Array:
 
 
 def _permute_transpose(g: Array, x_shape: Shape, *, order: tuple[int, ...]) -> Array:
-    inverse = np.argsort(order) - len(order)
-    return permute(g, order=tuple(inverse.tolist()))
+    axes = range(-len(order), 0)
+    return permute(g, order=tuple([axes[order.index(axis)] for axis in axes]))
 
 
+@lru_cache(maxsize=1024)
 def _index(ranges: Ranges) -> tuple[Any, ...]:
     """Return the ranges as slices. One that runs down to 0 stops at −1, which a slice spells as None."""
     slices = [slice(start, stop if stop >= 0 else None, step) for start, stop, step in ranges]
@@ -146,7 +160,7 @@ def _cumsum(x: Array, *, axis: int, reverse: bool) -> Array:
 
 reshape: Primitive = linear(
     "reshape",
-    lambda x, *, ndim, shape: namespace(x).reshape(x, _leading(shape_of(x), ndim) + shape),
+    _reshape,
     lambda g, x_shape, *, ndim, shape: reshape(g, ndim=len(shape), shape=_trailing(x_shape, ndim)),
 )
 """Give the last ``ndim`` axes a new ``shape``."""
@@ -224,4 +238,4 @@ def stretch_stack(tangent: Array | None, stack: Shape, ndim: int) -> Array | Non
 
 def in_dtype(x: Array, dtype: np.dtype[Any]) -> Array:
     """Return x in this dtype. If it has it already, nothing is copied or recorded."""
-    return x if dtype_of(x) == dtype else cast(x, dtype=dtype.name)
+    return x if dtype_of(x) == dtype else cast(x, dtype=name_of(dtype))
