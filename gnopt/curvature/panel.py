@@ -13,7 +13,7 @@ from gnopt.curvature.model import LinearizedBatch, Model
 from gnopt.curvature.selection import sort_side
 from gnopt.curvature.structure import Structure
 from gnopt.curvature.wide_head import WideHeadFactors
-from gnopt.matrices.base import Request
+from gnopt.matrices.base import Request, unit_columns
 from gnopt.matrices.jacobian import Jacobian
 from gnopt.matrices.rows import RowFactors, Rows
 
@@ -168,18 +168,26 @@ class Panel(Jacobian):
                 diagonal[grid] += factors.diagonal(group)
         return diagonal
 
-    def rows(self, indices: Indices) -> Rows:
-        parts = batches(len(indices), self.model.work_entries // self.model.structure.activations)
-        return Rows.stack([self._rows(indices[part]) for part in parts])
+    def rows(self, indices: Indices, rotations: Array | None = None) -> Rows:
+        """``A[indices]``; or the same once each sample's L is multiplied by its matrix in ``rotations``."""
+        pieces = []
+        for part in batches(len(indices), self._rows_at_once()):
+            samples, rows = np.divmod(indices[part], self.model.rows_per_sample)
+            if rotations is None:
+                mixtures = unit_columns(self.model.rows_per_sample, rows, self.dtype, self.xp)
+            else:
+                mixtures = rotations[samples, rows].T.astype(self.dtype)
+            pieces.append(self._rows(samples, self.xp.ascontiguousarray(mixtures)[None]))
+        return Rows.stack(pieces)
 
-    def _rows(self, indices: Indices) -> Rows:
-        """Each row is linearised as a sample of its own, with that one row of L as its seed."""
+    def _rows_at_once(self) -> int:
+        return self.model.work_entries // self.model.structure.activations
+
+    def _rows(self, samples: Indices, mixtures: Array) -> Rows:
+        """Each row is linearised as a sample of its own, with that mixture of the rows of L as its seed."""
         structure = self.model.structure
-        samples, rows = np.divmod(indices, self.model.rows_per_sample)
         linearized = LinearizedBatch(self.model, self.batch[samples])
-        unit_vectors = self.xp.zeros((1, self.model.rows_per_sample, len(indices)), self.dtype)
-        unit_vectors[0, rows, np.arange(len(indices))] = 1
-        factors = Factors(linearized, linearized.root.apply_transpose(unit_vectors))
+        factors = Factors(linearized, linearized.root.apply_transpose(mixtures))
 
         # Rows of one sample have the same inputs, which are kept once.
         _, first_rows, sample_of_row = np.unique(samples, return_index=True, return_inverse=True)

@@ -139,6 +139,31 @@ class Rows:
         rows_of_samples = csr_array((np.ones(len(self), outputs.dtype), np.arange(len(self)), first_rows))
         return product((rows_of_samples @ outputs).T, inputs)
 
+    def has_grids_of(self, other: "Rows") -> bool:
+        """Whether both are factored alike, as ``inner_products`` needs."""
+        if len(self.factors) != len(other.factors):
+            return False
+        pairs = zip(self.factors, other.factors, strict=True)
+        return all(np.array_equal(mine.grid, theirs.grid) for mine, theirs in pairs)
+
+    def group_grams(self, size: int) -> Array:
+        """C·Cᵀ for each ``size`` adjacent rows C, which share a sample, of shape (groups, size, size)."""
+        total: Array = 0
+        for _, outputs, inputs in self.factors:
+            grouped = outputs.reshape(-1, size, outputs.shape[1])
+            squared_inputs = (inputs**2).sum(axis=1)[self._placed_samples[::size]]
+            total += grouped @ grouped.mT * squared_inputs[:, None, None]
+        return total
+
+    def centred(self, size: int) -> "Rows":
+        """Each row less the mean of its group of ``size`` adjacent rows, which share a sample."""
+        factors = []
+        for grid, outputs, inputs in self.factors:
+            grouped = outputs.reshape(-1, size, outputs.shape[1])
+            deviations = grouped - grouped.mean(axis=1, keepdims=True)
+            factors.append(RowFactors(grid, deviations.reshape(outputs.shape), inputs))
+        return Rows(factors, self.samples, self.width)
+
     def inner_products(self, other: "Rows") -> Array:
         """B·Cᵀ = Σ over grids of (outputs·outputsᵀ) ∘ (inputs·inputsᵀ), without forming B or C."""
 

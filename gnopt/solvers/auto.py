@@ -78,7 +78,7 @@ _COSTLIEST_UNITS = 2 * TYPICAL_ITERATIONS
 """Units' blocks beat the Kronecker form (39 iterations against 116 on the benchmark autoencoder), but that
 cannot repay a set-up of more iterations than this."""
 
-_PLAIN_CONDITION = 5000
+PLAIN_CONDITION = 5000
 """While K is no larger than this many times λ, a loose solve ends before a preconditioner is built."""
 
 
@@ -154,6 +154,14 @@ def first_preconditioner(K: Matrix, damping: float, settings: Settings, columns:
     return candidate.build(K, damping)
 
 
+def favours_sampled_rows(K: Matrix, damping: float, settings: Settings, columns: int) -> bool:
+    """Return whether K is a network's whose rows are worth sampling, and is too large for an exact method."""
+    problem = _Problem(K, damping, settings, columns, SAMPLED)
+    if not _has_compact_rows(problem) or _has_even_rows(K):
+        return False
+    return not next(candidates(K, damping, settings, columns)).method.is_exact
+
+
 def method_for_loose_solve(K: Matrix, damping: float, curvature: float, settings: Settings) -> Method:
     """Return the method for a step of training, where K has about the size ``curvature``.
 
@@ -164,7 +172,7 @@ def method_for_loose_solve(K: Matrix, damping: float, curvature: float, settings
     first = next(candidates(K, 1.0, settings, 1))
     if first.method.is_exact:
         return AUTOMATIC
-    if curvature < _PLAIN_CONDITION * damping:
+    if curvature < PLAIN_CONDITION * damping:
         return PLAIN
     if _has_even_rows(K) and _TRAINING_COPIES * KRONECKER.basis_bytes(K) < KRONECKER.budget(K, settings):
         return KRONECKER

@@ -93,6 +93,13 @@ class Cholesky:
         S[self._on_diagonal] = self._diagonal_of_s[..., self._bands.mine]
         return Cholesky(S, added, self._scale, self._bands)
 
+    def rescaled(self, scales: Array, added: float) -> "Cholesky":
+        """Return the factorisation of D·S·D + ``added``·I for D = diag(scales). S is one matrix."""
+        S = self._packed * scales
+        S *= scales[self._bands.mine, None]
+        S[self._on_diagonal] = (self._diagonal_of_s * scales**2)[self._bands.mine]
+        return Cholesky(S, added, bands=self._bands)
+
     # Saving and loading
 
     @property

@@ -41,10 +41,14 @@ class Factor:
         return cls(bands, own, K.shape[0], K.dtype, K.xp)
 
     def in_float64(self) -> "Factor":
+        return self.scaled(np.ones(self.bands.count))
+
+    def scaled(self, weights: Array) -> "Factor":
+        """Return diag(weights)·B, in the dtype of the weights, which are on the host."""
         own = self.own
         if own is not None:
-            own = own.scaled(self.xp.ones(len(own)))
-        return replace(self, own=own, dtype=np.dtype(np.float64))
+            own = own.scaled(self.xp.asarray(weights[self.bands.mine]))
+        return replace(self, own=own, dtype=weights.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -68,6 +72,21 @@ class Factor:
             vectors = vectors[self.bands.mine]
         terms = self._for_pieces(lambda rows, run: rows.apply_transpose(vectors[run]), vectors.shape[1])
         return comm.sum(reduce(operator.iadd, terms))
+
+    def inner_products(self, rows: Rows) -> Array:
+        """Return B·Cᵀ, of shape (r, k), for k rows C in B's dtype that are the same on every rank."""
+        own = self.own
+        products = self.xp.empty((len(self.bands.mine), len(rows)), self.dtype)
+        if own is not None and own.has_grids_of(rows):
+
+            def fill(run: slice) -> None:
+                products[run] = own[run].inner_products(rows)
+
+            height = tuned(self.xp, host=_HOST_COLUMNS, device=_DEVICE_COLUMNS)
+            threaded_map(fill, batches(len(own), height), self.xp)
+        elif own is not None:  # On inputs of another shape, a layer may be used more or less often.
+            products = own.apply(rows.to_dense().T)
+        return self.bands.joined(products)
 
     def _for_pieces(self, product: Callable[[Rows, slice], Array], columns: int) -> list[Array]:
         """Return the product with each thread's run of this rank's rows.

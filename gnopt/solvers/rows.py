@@ -10,6 +10,7 @@ Cohen, Lee, Musco, Musco, Peng and Sidford, "Uniform sampling for matrix approxi
 """
 
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -78,7 +79,7 @@ class AllRows(_FromRows):
 
     def build(self, K: Matrix, damping: float, settings: Settings) -> Woodbury:
         count = row_count(K)
-        B = _weighted_rows(K, np.arange(count), np.ones(count))
+        B = weighted_rows(K, np.arange(count), np.ones(count))
         return Woodbury.from_gram(K, B, B.gram(), damping, self)
 
 
@@ -220,9 +221,8 @@ def _sample(
 
     ``source`` is K, or K in float32. P then stays in float32, unless its rounding would swamp P's shift.
     """
-    own_chances = _inclusion_chances(K.comm, scores, count)
-    chosen, chances = _systematic_sample(K, own_chances, count, rng)
-    B = _weighted_rows(source, chosen, chances**-0.5)
+    chosen, chances = drawn_rows(K, scores, count, rng)
+    B = weighted_rows(source, chosen, chances**-0.5)
     if B.dtype == np.float32:
         gram = B.gram()
         rounding = least_shift(B.trace(gram), B.dtype)
@@ -231,9 +231,14 @@ def _sample(
             if damping + floor >= rounding:
                 return Woodbury.from_gram(K, B, gram, damping, SAMPLED, floor)
         del gram
-        B = _weighted_rows(K, chosen, chances**-0.5)
+        B = weighted_rows(K, chosen, chances**-0.5)
     gram = B.gram()
     return Woodbury.from_gram(K, B, gram, damping, SAMPLED, _floor(gram, B.bands, chances, damping, rng))
+
+
+def drawn_rows(K: Matrix, scores: Array, count: int, rng: np.random.Generator) -> tuple[Indices, Array]:
+    """Return ``count`` rows, numbered over all ranks, and their chances, given this rank's rows' scores."""
+    return _systematic_sample(K, _inclusion_chances(K.comm, scores, count), count, rng)
 
 
 def _inclusion_chances(comm: Communicator, scores: Array, count: int) -> Array:
@@ -293,12 +298,16 @@ def _floor(gram: Array, bands: Bands, chances: Array, damping: float, rng: np.ra
     return max(0.0, float(pivots[-last_count:].mean()) - damping)
 
 
-def _weighted_rows(K: Matrix, indices: Indices, weights: Array) -> Factor:
+def weighted_rows(
+    K: Matrix, indices: Indices, weights: Array, own_rows: Callable[[Indices], Rows] | None = None
+) -> Factor:
     """Return these rows of A, numbered over all ranks, times their weights.
 
     Each is computed by the rank that has its sample, and sent to the rank that owns its band of B.
+    ``own_rows`` may stand in for the ``rows`` of this rank's Jacobian.
     """
     A = WholeJacobian(K)
+    own_rows = own_rows or A.own.rows
     comm = K.comm
     bands = Bands(len(indices), comm)
     local_indices = indices - A.own_rows.start
@@ -309,7 +318,7 @@ def _weighted_rows(K: Matrix, indices: Indices, weights: Array) -> Factor:
         for rank in range(comm.size):
             share = computed_here[bands.owners(computed_here) == rank]
             if len(share):
-                parcels[rank] = A.own.rows(local_indices[share]).scaled(K.xp.asarray(weights[share], K.dtype))
+                parcels[rank] = own_rows(local_indices[share]).scaled(K.xp.asarray(weights[share], K.dtype))
 
     received = [parcel for parcel in comm.exchange(parcels) if parcel is not None]
     if not received:

@@ -12,13 +12,14 @@ Hager, "Updating the inverse of a matrix", 1989.
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from gnopt.backend import Array, is_device
 from gnopt.matrices.base import Matrix
+from gnopt.matrices.rows import Rows
 from gnopt.solvers.approximation import Approximation, first_nonzero, gaussian
 from gnopt.solvers.base import Method
 from gnopt.solvers.cholesky import Cholesky
@@ -27,6 +28,9 @@ from gnopt.solvers.saved.archive import Archive, Arrays
 
 _SMALLEST_SHIFTS = {np.dtype(np.float64): 1e-14, np.dtype(np.float32): 5e-7}
 """The least μ, relative to ‖B‖_F². Below it, cancellation would leave P⁻¹ indefinite."""
+
+_DIFFERENCE_ROUNDINGS = 8
+"""In ``row_forms``, the part of a row that B explains is wrong by up to about this many ε of the whole."""
 
 
 class Woodbury(Approximation):
@@ -52,7 +56,7 @@ class Woodbury(Approximation):
         self.floor = floor
         self.trace = trace
         self.rank = B.bands.count
-        shift = first_nonzero(max(damping + floor, least_shift(trace, B.dtype)), 1.0)
+        shift = first_nonzero(max(damping + floor, self._least_shift()), 1.0)
         self._core = factorize(shift)
         self.shift = shift + float(self._core.jitter)
         self.is_exact = built_by.is_exact and self.shift == damping
@@ -64,6 +68,9 @@ class Woodbury(Approximation):
         """Return BᵀB + (λ + floor)·I. It takes over the array ``gram``, which is ``B.gram()``."""
         factorize = partial(Cholesky, gram, bands=B.bands)
         return Woodbury(K, B, damping, built_by, floor, B.trace(gram), factorize)
+
+    def _least_shift(self) -> float:
+        return least_shift(self.trace, self._B.dtype)
 
     def _widen(self) -> None:
         """Change B and its factorisation to float64, if they are in float32. Collective."""
@@ -92,6 +99,34 @@ class Woodbury(Approximation):
 
         return inverse
 
+    def row_forms(self, rows: Rows, size: int, rtol: float) -> Array | None:
+        """Return C·P⁻¹·Cᵀ for each ``size`` adjacent rows C of a sample, of shape (groups, size, size).
+
+        That is (CCᵀ − WᵀW)/μ with W = L⁻¹BCᵀ, so no row is ever formed. The result is None if the difference
+        cancels so far that even float64 may miss ``rtol``. All ranks pass the same rows.
+        """
+        B = self._B
+        whole = rows.group_grams(size)
+        with np.errstate(all="ignore"):  # An overflow of float32 fails the comparison below.
+            whitened = self._core.whiten(B.inner_products(rows.scaled(B.xp.ones(len(rows), B.dtype))))
+            grouped = whitened.T.astype(np.float64, copy=False).reshape(-1, size, self.rank)
+            remainders = whole - grouped @ grouped.mT
+
+        rounding = _DIFFERENCE_ROUNDINGS * float(np.finfo(B.dtype).eps)
+        if self.is_exact:
+            rounding += self._core_rounding
+        is_accurate = rounding * whole.diagonal(0, 1, 2) <= rtol * remainders.diagonal(0, 1, 2)
+        if self.matrix.comm.decide(bool(is_accurate.all())):
+            return remainders / self.shift
+        if B.dtype == np.float64:
+            return None
+        self._widen()
+        return self.row_forms(rows, size, rtol)
+
+    @cached_property
+    def _core_rounding(self) -> float:
+        return self._core.rounding_error()
+
     def inverse_draws(self, rng: np.random.Generator, count: int) -> Array:
         """Return ``count`` columns drawn from N(0, P⁻¹), which may be rounded to float32."""
         return self._inverse(self._core.solve, self._draws(rng, count))
@@ -106,7 +141,7 @@ class Woodbury(Approximation):
         return along_rows + math.sqrt(self.shift) * gaussian(self.matrix, rng, self.shape[0], count)
 
     def redamped(self, damping: float) -> "Woodbury":
-        if damping + self.floor < least_shift(self.trace, self._B.dtype):
+        if damping + self.floor < self._least_shift():
             self._widen()
         refactored = self._core.refactored
         return Woodbury(self.matrix, self._B, damping, self.built_by, self.floor, self.trace, refactored)

@@ -6,18 +6,26 @@ There are three routes, tried in this order:
 2. The singular values of A, under the same condition. They resolve a far smaller λ.
 3. Conjugate gradients. For any x with residual r = b − (K + λI)x, the error e of x has the energy
    eᵀ(K + λI)e ≤ ‖r‖²/λ, and bᵀx + xᵀr falls short of bᵀ(K + λI)⁻¹b by exactly that energy. So the residual
-   certifies the result, and the solves need only half of its digits.
+   certifies the result, and the solves need only half of its digits. A sample of A's rows, where it pays,
+   both preconditions them and gives a tighter bound.
 """
 
 import math
+import warnings
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from gnopt.backend import Array, batches, to_host
+from gnopt.checks import require_memory
 from gnopt.errors import ConvergenceError
 from gnopt.matrices.base import Matrix
+from gnopt.matrices.rows import Rows
 from gnopt.matrices.whole_jacobian import WholeJacobian
+from gnopt.problems.uncertainty import sample_size
+from gnopt.problems.uncertainty.row_sample import RowSample, row_sample
+from gnopt.problems.uncertainty.sample_solve import solved_by_sample
 from gnopt.solvers.approximation import Approximation, Settings, gaussian
 from gnopt.solvers.base import Method, checked_build
 from gnopt.solvers.cg import DampedMatrix
@@ -27,6 +35,7 @@ from gnopt.solvers.methods import as_method
 from gnopt.solvers.rows import row_count
 from gnopt.solvers.singular import Singular, can_decompose, decompose
 from gnopt.solvers.solve import solve
+from gnopt.solvers.woodbury import Woodbury
 
 ENTRIES_AT_ONCE = 1 << 24
 
@@ -36,15 +45,21 @@ ITERATIVE_CONDITION = 1e11
 _REFINEMENTS = 5
 _TIGHTEST_REFINEMENT = 1e-6
 
+_FEWEST_FOR_SOLVES = 1000
+"""So many rows cost next to nothing, and few iterations are left however small the effective dimension."""
+
+_SAMPLE_ROUNDING = 1e-3
+"""The most that rounding may add to the error of a sample's variances, which is several times this."""
+
 
 @dataclass
 class Inverse:
-    """Unless ``form`` is ``"full"``, that approximation stands in for K + λI. Every method is collective.
+    """Unless it ``is_exact``, the approximation ``form`` stands in for K + λI. Every method is collective.
 
     The ranks must pass the same columns, and they get the same results.
 
-    ``preconditioner`` and ``singular`` are built at the first need. Unless the inverse ``is_reused``, a
-    factorisation may not repay its cost, and the choice is left to ``solve``.
+    ``preconditioner``, ``singular`` and ``sample`` are built at the first need. Unless the inverse
+    ``is_reused``, a factorisation may not repay its cost, and the choice is left to ``solve``.
     """
 
     K: Matrix
@@ -54,13 +69,38 @@ class Inverse:
     is_reused: bool = True
     preconditioner: Approximation | None = None
     singular: Singular | None = None
+    sample: RowSample | None = None
+    is_sample_useless: bool = False
 
     def with_damping(self, damping: float) -> "Inverse":
         """Return the inverse for another λ, with whatever factor does not depend on λ for its quality."""
         kept = self.preconditioner
-        if kept is not None and self.form == "full" and not kept.built_by.is_exact:
+        if kept is not None and self.form == "full" and kept.built_by.has_rank:
             kept = None
-        return replace(self, damping=damping, preconditioner=kept)
+        is_sample_useless = self.is_sample_useless and damping <= self.damping
+        return replace(self, damping=damping, preconditioner=kept, is_sample_useless=is_sample_useless)
+
+    def exact(self) -> "Inverse":
+        """Return the inverse of the true K + λI, with whatever of this one's helps it."""
+        if self.is_exact:
+            return self
+        return replace(self, form="full", preconditioner=None)
+
+    @property
+    def is_exact(self) -> bool:
+        return self.form == "full" or self._exact_method is not None
+
+    @cached_property
+    def _exact_method(self) -> Method | None:
+        """The factorisation that takes a sample's place, if it is no larger."""
+        if self.form != "sampled":
+            return None
+        return sample_size.exact_method(self.K, self.settings)
+
+    def factorize(self) -> None:
+        """Build the exact factorisation that takes a sample's place, if there is one."""
+        if self._exact_method is not None:
+            self._built(self._exact_method)
 
     @property
     def is_small(self) -> bool:
@@ -82,7 +122,24 @@ class Inverse:
 
     def approximation(self) -> Approximation:
         """Return the approximation that ``form`` names."""
+        if self.form == "sampled":
+            return self.debiased_sample()
         return self._built(as_method(self.form))
+
+    def debiased_sample(self) -> RowSample:
+        """Return the sample that stands for K + λI. It is drawn anew only if a lower λ needs more rows."""
+        if self.sample is not None and self.sample.damping == self.damping:
+            return self.sample
+        most = sample_size.most_rows(self.K, self.settings)
+        sample = self._sample_within(sample_size.FEWEST_ROWS, most)
+        if sample.is_too_small:
+            message = (
+                f"the {sample.rank:,} rows that fit are too few for K's effective dimension, so variances "
+                "will be too large; measure them with check(), and raise max_bytes or the prior precision"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        self.sample = sample.debiased()
+        return self.sample
 
     def solved(self, B: Array, tolerance: float, residual_rtol: float = 1.0) -> Array:
         """Return X ≈ (K + λI)⁻¹B. Each column's error has at most ``tolerance`` of that column's energy.
@@ -134,15 +191,40 @@ class Inverse:
             result = products(B, factor.solve(B))
         return self.K.comm.broadcast((result + result.mT) / 2)
 
+    def row_forms(self, rows: Rows, size: int, rtol: float) -> Array:
+        """Return ``forms`` for the transpose of these rows, in whose groups all rows share a sample."""
+        K = self.K
+        rows = K.comm.decide(rows)
+        self.factorize()
+        P = self.preconditioner
+        result = None
+        if self.form == "sampled" and not self.is_exact:
+            result = self.debiased_sample().row_forms(rows, size, _SAMPLE_ROUNDING)
+            if result is None:
+                raise self._rounding_failure(_SAMPLE_ROUNDING)
+        elif isinstance(P, Woodbury) and P.is_exact and P.damping == self.damping:
+            result = P.row_forms(rows, size, rtol)
+        if result is not None:
+            return K.comm.broadcast((result + result.mT) / 2)
+
+        # They are held as a dense array, and twice more in a solve.
+        require_memory(3 * 8 * K.shape[0] * size, f"the gradients of {size:,} outputs", K.xp)
+        pieces = []
+        for groups in batches(len(rows) // size, ENTRIES_AT_ONCE // (K.shape[0] * size)):
+            gradients = rows[groups.start * size : groups.stop * size].to_dense().T
+            pieces.append(self.forms(gradients, size, rtol))
+        return K.xp.concatenate(pieces)
+
     def logdet(self, probes: int) -> LogDeterminant:
         """Return log det(K + λI), with an error that includes that of the approximation, if there is one."""
-        if self.form == "full":
+        # Weights that suit a sample's inverse do not suit its determinant, so it only preconditions.
+        if self.form in ("full", "sampled"):
             return self._full_logdet(probes)
 
         P = self.approximation()
         value = P.agreed_logdet()
         if self.is_small or self.has_few_rows():
-            true = replace(self, form="full", preconditioner=None).logdet(probes)
+            true = self.exact().logdet(probes)
             return LogDeterminant(value, abs(value - true.value) + true.error, P.method)
 
         # For its trace, a K of rank one has the least determinant, and a multiple of I the greatest.
@@ -154,8 +236,11 @@ class Inverse:
         return LogDeterminant(value, max(abs(value - least), abs(greatest - value)), P.method)
 
     def _full_logdet(self, probes: int) -> LogDeterminant:
-        preconditioner = self.preconditioner
-        if self.is_small:
+        self.factorize()
+        preconditioner = self.preconditioner or self.sample
+        if self.form == "sampled" and not self.is_exact:
+            preconditioner = self.debiased_sample()
+        elif self.is_small:
             preconditioner = self._built(DIRECT)
         elif self.singular is not None:
             preconditioner = self.decomposition()
@@ -179,19 +264,20 @@ class Inverse:
 
         The Cholesky factor is passed over unless it also meets ``wanted``.
         """
-        if self.form != "full":
+        if not self.is_exact:
             return self.approximation()
 
-        has_cholesky = (self.is_small and self.is_reused) or isinstance(self.preconditioner, Direct)
+        self.factorize()
+        wants_cholesky = self.form == "full" and self.is_small and self.is_reused
+        has_cholesky = wants_cholesky or isinstance(self.preconditioner, Direct)
         if has_cholesky:
             cholesky = self._built(DIRECT)
             if cholesky.is_exact and cholesky.rounding_error() <= min(tolerance, wanted):
                 return cholesky
 
-        is_called_for = (
-            has_cholesky or self.singular is not None or self.trace() > ITERATIVE_CONDITION * self.damping
-        )
-        if is_called_for and can_decompose(self.K, self.settings):
+        if not can_decompose(self.K, self.settings):
+            return None
+        if has_cholesky or self.singular is not None or self.trace() > ITERATIVE_CONDITION * self.damping:
             singular = self.decomposition()
             if singular.rounding_error() > tolerance:
                 raise self._rounding_failure(tolerance)
@@ -201,6 +287,13 @@ class Inverse:
     def _certified(self, B: Array, tolerance: float, residual_rtol: float = 1.0) -> tuple[Array, Array]:
         """Return X and its residual, refined until the energy of each column's error is within bounds."""
         K = self.K
+        sample = self._sample_for_solves(B.shape[1]) if residual_rtol >= 1 else None
+        if sample is not None:
+            found = solved_by_sample(sample, B, tolerance)
+            if found is not None:
+                return found
+            self._give_up_sample()
+
         M = DampedMatrix(K, self.damping)
         x = self._iterated(B, min(residual_rtol, tolerance**0.5 / 10))
         residual = K.xp.zeros_like(B)
@@ -217,6 +310,32 @@ class Inverse:
             reduction = np.sqrt(allowed[unsure] / error_bounds[unsure]).min() / 2
             x[:, unsure] += self._iterated(residual[:, unsure], max(reduction, _TIGHTEST_REFINEMENT))
         raise self._rounding_failure(tolerance)
+
+    def _sample_for_solves(self, columns: int) -> RowSample | None:
+        """Return a sample that preconditions so many solves, unless another way is likely to be quicker."""
+        if self.sample is None or self.sample.damping != self.damping:
+            if self.preconditioner is not None or self.is_sample_useless:
+                return None
+            most = sample_size.rows_for_solves(self.K, self.damping, self.settings, columns)
+            if most == 0:
+                return None
+            self.sample = self._sample_within(min(_FEWEST_FOR_SOLVES, most), most)
+        if self.sample.is_too_small:
+            self._give_up_sample()
+        return self.sample
+
+    def _give_up_sample(self) -> None:
+        self.sample = None
+        self.is_sample_useless = True
+
+    def _sample_within(self, fewest: int, most: int) -> RowSample:
+        """Return the kept sample at this λ, unless it is too small and a new one could be larger."""
+        if self.sample is not None:
+            self.sample = self.sample.redamped(self.damping)
+            if self.sample.rank >= most or not self.sample.is_too_small:
+                return self.sample
+            self.sample = None  # Free it before the next is drawn.
+        return row_sample(self.K, self.damping, fewest, most, self.settings.seed)
 
     def _iterated(self, B: Array, rtol: float) -> Array:
         pieces = []

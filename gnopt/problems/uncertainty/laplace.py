@@ -1,5 +1,6 @@
 """The Laplace approximation: a Gaussian around a network's parameters, with the full Gauss-Newton matrix."""
 
+from dataclasses import replace
 from typing import Any
 
 from gnopt.checks import one_of, positive_number
@@ -13,7 +14,7 @@ from gnopt.problems.module_file import is_module_file, read_module_file
 from gnopt.problems.uncertainty.inverse import Inverse
 from gnopt.problems.uncertainty.likelihood import as_likelihood
 from gnopt.problems.uncertainty.posterior import Posterior
-from gnopt.problems.uncertainty.saved import MODULE_VERSION, read_posterior, require_posterior
+from gnopt.problems.uncertainty.saved import read_posterior, require_posterior
 from gnopt.problems.uncertainty.scales import DEFAULT_PRIOR_PRECISION, Residuals, Scales, estimated_scales
 from gnopt.solvers.approximation import Settings
 from gnopt.solvers.base import Method
@@ -46,6 +47,8 @@ def laplace(
     A module's data may hold their targets, and then y is left out. PyTorch's ``MSELoss`` stands for the
     squared loss. Any other loss is summed, is taken for a negative log-likelihood, and has no noise.
     An ``approximation`` of ``"diagonal"`` or ``"kronecker"``, or a ``Method``, replaces K by that form.
+    ``"sampled"`` factorises a sample of the Jacobian's rows once, for any number of inputs, and is exact if
+    that would take all the rows. ``check`` measures the error of any of them.
     With ``comm``, each rank passes its own samples, and all later calls are collective.
     """
     y, loss = targets_and_loss(y, loss)
@@ -76,7 +79,7 @@ def laplace(
         if isinstance(approximation, Method):
             form_name = approximation.name
         else:
-            form_name = one_of(approximation, ("full", "diagonal", "kronecker"), "approximation")
+            form_name = one_of(approximation, ("full", "sampled", "diagonal", "kronecker"), "approximation")
         settings = Settings(max_bytes=max_bytes, seed=seed)
         same["settings"] = (prior_precision, noise, form_name, settings)
 
@@ -87,7 +90,10 @@ def laplace(
     else:
         scales = Scales(1.0, prior_precision or DEFAULT_PRIOR_PRECISION)
     damping = positive_number(scales.prior_precision * scales.noise**2, "prior_precision·noise²")
-    return Posterior(K, loss, scales.prior_precision, scales.noise, inverse.with_damping(damping))
+    is_noise_estimated = loss == "squared" and noise is None
+    return Posterior(
+        K, loss, scales.prior_precision, scales.noise, inverse.with_damping(damping), is_noise_estimated
+    )
 
 
 def _regression_scales(
@@ -133,7 +139,12 @@ def load_posterior(
             raise InputError(f"{path} holds a gnopt network and its loss; leave out module= and loss=")
     own = {name: xp.asarray(array[ranks.share(len(array))]) for name, array in data.items()}
     weights = own.get("/weights")
-    return laplace(net, own["/X"], own["/y"], sample_weights=weights, comm=ranks, **settings, **limits)
+    return _reopened(net, own["/X"], own["/y"], sample_weights=weights, comm=ranks, **settings, **limits)
+
+
+def _reopened(*arguments: Any, is_noise_estimated: bool = False, **options: Any) -> Posterior:
+    """Return ``laplace`` for a file's settings, which give the noise even if it was estimated."""
+    return replace(laplace(*arguments, **options), is_noise_estimated=is_noise_estimated)
 
 
 def _load_with_module(
@@ -141,7 +152,7 @@ def _load_with_module(
 ) -> Posterior:
     with ranks.together():
         content = read_module_file(path)
-        require_posterior(content.run, MODULE_VERSION, path)
+        require_posterior(content.run, path)
         if not is_module(module):
             raise InputError(
                 f"{path} is the posterior of a PyTorch module, and holds no code; build a module of the same "
@@ -152,6 +163,6 @@ def _load_with_module(
         saved = restored(content, module, loss, path)
     # Every rank passes all the batches, and keeps its share.
     options = saved.settings | limits
-    posterior = laplace(saved.module, saved.batches, sample_weights=saved.weights, comm=ranks, **options)
+    posterior = _reopened(saved.module, saved.batches, sample_weights=saved.weights, comm=ranks, **options)
     saved.require_same_behaviour(posterior.matrix, path)
     return posterior

@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array
+from gnopt.backend import Array, Indices
 from gnopt.checks import require_memory
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.errors import InputError
 from gnopt.losses import Loss
 from gnopt.losses.standard import SquaredForAnyTargets
+from gnopt.matrices.rows import Rows
 from gnopt.models import on_other_samples
 
 
@@ -46,13 +47,19 @@ def require_one_output_shape(test: GaussNewton) -> None:
         )
 
 
+def output_rows(K: GaussNewton, indices: Indices) -> Rows:
+    """Return these increasing rows of J, in factored form, for a K under the squared loss."""
+    # They are held in pieces, joined, and once more when scaled.
+    row_bytes = 8 * K.jacobian.row_numbers()
+    require_memory(3 * row_bytes * len(indices), f"the gradients of {len(indices):,} outputs", K.xp)
+    # The rows of A carry the root of the mean's factor.
+    return K.jacobian.rows(indices).scaled(K.xp.full(len(indices), K.objective.model.scale**-0.5))
+
+
 def output_gradients(K: GaussNewton, first: int, stop: int) -> Array:
     """Return Jᵀ for a run of the samples of a K under the squared loss, of shape (p, samples × outputs)."""
-    model = K.objective.model
-    outputs = model.structure.outputs
+    outputs = K.objective.model.structure.outputs
     columns = (stop - first) * outputs
     # They are held as rows, as a dense array, and once more when scaled.
     require_memory(3 * 8 * K.shape[0] * columns, f"the gradients of {columns:,} outputs", K.xp)
-    rows = K.jacobian.rows(np.arange(first * outputs, stop * outputs))
-    # The rows of A carry the root of the mean's factor.
-    return rows.to_dense().T / model.scale**0.5
+    return output_rows(K, np.arange(first * outputs, stop * outputs)).to_dense().T

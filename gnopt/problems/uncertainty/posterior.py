@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 from scipy.special import ndtri
 
 from gnopt.autodiff import logsumexp, sigmoid
@@ -11,15 +12,17 @@ from gnopt.backend import Array, batches, eigh
 from gnopt.checks import positive_number, whole_number
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.device import limited_by
-from gnopt.errors import ConvergenceError, InputError
+from gnopt.errors import InputError
 from gnopt.estimates import Estimate
 from gnopt.losses import Loss, TokenCrossEntropy
 from gnopt.losses.entrywise import WeightedBinaryCrossEntropy
 from gnopt.pickling import PickledByValue
+from gnopt.problems.uncertainty.check import VarianceError, spread_outputs, variance_error
 from gnopt.problems.uncertainty.inverse import ENTRIES_AT_ONCE, Inverse
-from gnopt.problems.uncertainty.new_samples import on_test_inputs, output_gradients
+from gnopt.problems.uncertainty.new_samples import on_test_inputs, output_rows
 from gnopt.problems.uncertainty.saved import write_posterior
-from gnopt.problems.uncertainty.spectrum import ApproximateSpectrum, Spectrum, true_spectra
+from gnopt.problems.uncertainty.scales import Residuals
+from gnopt.problems.uncertainty.tuning import tuned_inverse
 from gnopt.solvers.base import Method
 from gnopt.solvers.cholesky import FACTOR_ROUNDING
 from gnopt.solvers.logdet import reported_error
@@ -32,6 +35,9 @@ _COLUMNS_AT_ONCE = 1024
 
 _HALF_SOBOL_STEP = 2.0**-31
 """Sobol points are multiples of 2⁻³⁰ and may be 0, whose normal quantile is infinite."""
+
+_CHECK_RTOL = 1e-4
+"""The accuracy of the exact variances in ``check``, and so the least error that it can tell."""
 
 _DRAW_TOLERANCE = 1e-4
 """The squared error of a draw, measured in posterior standard deviations, in the worst direction."""
@@ -50,6 +56,7 @@ class Posterior(PickledByValue):
     noise: float
     _inverse: Inverse
     """(K + λI)⁻¹ for λ = prior_precision·noise². Λ⁻¹ is noise² times this."""
+    is_noise_estimated: bool = False
 
     @property
     def network(self) -> Any:
@@ -70,7 +77,8 @@ class Posterior(PickledByValue):
     def variance(self, X: Any, *, rtol: float = 1e-4) -> Array:
         """diag(JΛ⁻¹Jᵀ) for each sample of X, of shape (n, outputs): the outputs' variance, without the noise.
 
-        Each is within ``rtol`` of its true value, or else ``ConvergenceError`` is raised.
+        Unless K is approximated, each is within ``rtol`` of its true value, or else
+        ``ConvergenceError`` is raised.
         """
         test = on_test_inputs(self.matrix, X)
         return like(self._covariances(test, 1, rtol).reshape(test.samples, -1), tensor_in(X))
@@ -126,7 +134,7 @@ class Posterior(PickledByValue):
         """Parameter vectors drawn from the posterior, as the rows of a count × p matrix."""
         count = whole_number(count, "count")
         seed = whole_number(seed, "seed", 0)
-        if self.approximation == "full":
+        if self._inverse.is_exact:
             deviations = self._inverse.drawn(count, seed, _DRAW_TOLERANCE)
         else:
             deviations = self._inverse.approximation().sample(count, seed=seed, inverse=True)
@@ -157,30 +165,54 @@ class Posterior(PickledByValue):
         return Estimate(value, determinant.error / 2 + likelihood_error)
 
     @limited_by("max_bytes")
-    def tuned(self) -> "Posterior":
-        """The posterior at the same θ and noise, with the prior precision α of the highest evidence.
+    def tuned(self, *, noise: bool | None = None) -> "Posterior":
+        """The posterior at the same θ with the highest evidence. It keeps what this one has factorised.
 
-        There α‖θ‖² = tr K(K + α·noise²·I)⁻¹, which for a large K is estimated from 16 probes.
+        The prior precision is tuned, and so is a noise that was estimated. ``noise=True`` tunes one that was
+        given too, and ``noise=False`` keeps either. So does a network that nearly interpolates its targets.
         """
-        inverse = self._inverse
-        if self._squared_norm == 0 or inverse.trace() == 0:
+        with self.matrix.comm.validating() as same:
+            if noise is not None and not isinstance(noise, bool | np.bool_):
+                raise InputError(f"noise says whether to tune the noise, so is True or False, not {noise!r}")
+            if noise and self.loss != "squared":
+                raise InputError(f"noise belongs to the squared loss; {self.loss} has none")
+            same["settings"] = noise
+        if self._squared_norm == 0 or self._inverse.trace() == 0:
             raise InputError(
                 "the evidence has no maximum, since the parameters or their effects are all zero"
             )
-        spectra = true_spectra(inverse) if self.approximation == "full" else [ApproximateSpectrum(inverse)]
-        for spectrum in spectra:
-            damping = self._balanced_damping(spectrum)
-            if damping > spectrum.least_damping:
-                precision = damping / self.noise**2
-                tuned_inverse = inverse.with_damping(precision * self.noise**2)
-                return replace(self, prior_precision=precision, _inverse=tuned_inverse)
-        raise ConvergenceError(
-            "the best prior precision is lost in the rounding of K; scale the features, or raise the noise"
+        tunes_noise = self.is_noise_estimated if noise is None else noise
+        fit = Residuals(self._inverse.K.objective) if tunes_noise else None
+        inverse, best_noise = tuned_inverse(self._inverse, self._squared_norm, self.noise, fit)
+        return replace(
+            self,
+            prior_precision=inverse.damping / best_noise**2,
+            noise=best_noise,
+            is_noise_estimated=self.is_noise_estimated or bool(tunes_noise),
+            _inverse=inverse,
         )
+
+    @limited_by("max_bytes")
+    def check(self, X: Any, *, count: int = 48, seed: int = 0) -> VarianceError:
+        """The median relative error of ``variance(X)``, as a float with the ``worst`` error beside it.
+
+        It is measured on ``count`` of the variances, spread over X, by an exact solve for each.
+        """
+        with self.matrix.comm.validating() as same:
+            count = whole_number(count, "count")
+            seed = whole_number(seed, "seed", 0)
+            same["settings"] = (count, seed)
+        test = on_test_inputs(self.matrix, X)
+        chosen = spread_outputs(test.samples, test.objective.model.structure.outputs, count, seed)
+        rows = output_rows(test, chosen)
+        variances = self._inverse.row_forms(rows, 1, _CHECK_RTOL)
+        if self._inverse.is_exact:
+            return variance_error(variances, variances)
+        return variance_error(variances, self._inverse.exact().row_forms(rows, 1, _CHECK_RTOL))
 
     def save(self, path: PathLike) -> None:
         """Write one file for ``load_posterior``. It holds the weights and the training data, but no code."""
-        names = ("loss", "prior_precision", "noise", "approximation", "seed")
+        names = ("loss", "prior_precision", "noise", "approximation", "seed", "is_noise_estimated")
         write_posterior(path, self.matrix, {name: getattr(self, name) for name in names})
 
     def __repr__(self) -> str:
@@ -201,14 +233,6 @@ class Posterior(PickledByValue):
     def _squared_norm(self) -> float:
         return float((self._parameters.astype(float) ** 2).sum())
 
-    def _balanced_damping(self, spectrum: Spectrum) -> float:
-        """Return the λ = noise²·γ(λ)/‖θ‖². There is only one, since γ falls as λ grows."""
-        damping_per_dimension = self.noise**2 / self._squared_norm
-        largest = damping_per_dimension * self.matrix.shape[0]
-        return spectrum.fixed_point(
-            lambda damping: damping_per_dimension * spectrum.dimension(damping), largest
-        )
-
     @limited_by("max_bytes")
     def _covariances(self, test: GaussNewton, size: int, rtol: float, centred: bool = False) -> Array:
         """Return the covariance of each ``size`` adjacent outputs; if ``centred``, less their mean."""
@@ -216,12 +240,12 @@ class Posterior(PickledByValue):
         with K.comm.validating() as same:
             rtol = positive_number(rtol, "rtol")
             same["tolerances"] = rtol
-        columns = min(ENTRIES_AT_ONCE // K.shape[0], _COLUMNS_AT_ONCE)
+        outputs = test.objective.model.structure.outputs
+        columns = min(ENTRIES_AT_ONCE // test.jacobian.row_numbers(), _COLUMNS_AT_ONCE)
         pieces = []
-        for part in batches(test.samples, columns // test.objective.model.structure.outputs):
-            gradients = output_gradients(test, part.start, part.stop)
+        for part in batches(test.samples, columns // outputs):
+            rows = output_rows(test, np.arange(part.start * outputs, part.stop * outputs))
             if centred:
-                by_sample = gradients.reshape(len(gradients), -1, size)
-                gradients = (by_sample - by_sample.mean(axis=2, keepdims=True)).reshape(gradients.shape)
-            pieces.append(self._inverse.forms(K.comm.broadcast(gradients), size, rtol))
+                rows = rows.centred(size)
+            pieces.append(self._inverse.row_forms(rows, size, rtol))
         return self.noise**2 * K.xp.concatenate(pieces)

@@ -14,8 +14,8 @@ from gnopt.nn.saved import network_bytes, read_network
 from gnopt.storage import PathLike, array_digest, write_bytes
 
 FORMAT = "gnopt-posterior"
-VERSION = 1
-MODULE_VERSION = 2
+VERSION = 3
+_READ_VERSIONS = (1, 2, 3)
 
 
 def write_posterior(path: PathLike, K: GaussNewton, settings: dict[str, Any]) -> None:
@@ -26,7 +26,7 @@ def write_posterior(path: PathLike, K: GaussNewton, settings: dict[str, Any]) ->
     if objective.is_of_module:
         from gnopt.problems.uncertainty.saved_module import write_module_posterior  # It imports PyTorch.
 
-        write_module_posterior(path, K, {"format": FORMAT, "version": MODULE_VERSION, "settings": settings})
+        write_module_posterior(path, K, {"format": FORMAT, "version": VERSION, "settings": settings})
         return
 
     network = objective.model.source.model
@@ -51,20 +51,20 @@ def write_posterior(path: PathLike, K: GaussNewton, settings: dict[str, Any]) ->
 def read_posterior(path: PathLike) -> tuple[Network, dict[str, Array], dict[str, Any]]:
     """Return the network, the arrays ``/X``, ``/y`` and perhaps ``/weights``, and the settings."""
     net, content, data = read_network(path)
-    require_posterior(content, VERSION, path)
+    require_posterior(content, path)
     if content.get("sha256") != _digests(data):
         raise FormatError(f"{path} has been altered: its data do not match their checksums")
     return net, data, content["settings"]
 
 
-def require_posterior(content: Any, version: int, path: PathLike) -> None:
-    """Refuse the JSON content of a network's or a module's file, unless it is a posterior of this version."""
+def require_posterior(content: Any, path: PathLike) -> None:
+    """Refuse the JSON content of a network's or a module's file, unless it is a known posterior."""
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise FormatError(f"{path} holds a network, but no posterior")
-    if content.get("version") != version:
+    if content.get("version") not in _READ_VERSIONS:
         raise FormatError(
             f"{path} has unknown {FORMAT} version {content.get('version')!r}; this gnopt "
-            f"reads version {VERSION} for a network, and {MODULE_VERSION} for a module"
+            f"reads versions 1 to {VERSION}"
         )
 
 

@@ -133,7 +133,7 @@ def estimated_scales(inverse: Inverse, fit: Residuals, noise: float | None) -> S
 def _spectra(inverse: Inverse) -> Iterator[Spectrum]:
     # An approximation was chosen to avoid solves, so it gets the first try wherever they would be needed.
     # Only a block diagonal is sure not to understate γ, and with it the noise.
-    is_approximate = inverse.form != "full"
+    is_approximate = not inverse.is_exact
     if is_approximate and as_method(inverse.form).is_block_diagonal and not is_cheaply_known(inverse):
         yield ApproximateSpectrum(inverse)
     yield from true_spectra(inverse)

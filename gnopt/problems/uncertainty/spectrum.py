@@ -1,6 +1,7 @@
 """How the fit of the linearised network depends on the damping λ, and the search for a λ that suits it."""
 
 import functools
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -9,8 +10,11 @@ import numpy as np
 from scipy.optimize import brentq
 
 from gnopt.backend import Array, to_host
+from gnopt.matrices.base import Matrix
 from gnopt.matrices.whole_jacobian import WholeJacobian
 from gnopt.problems.uncertainty.inverse import ITERATIVE_CONDITION, Inverse
+from gnopt.problems.uncertainty.row_sample import RowSample
+from gnopt.solvers.quadrature import gauss_quadrature, lanczos_steps
 from gnopt.solvers.singular import can_decompose
 
 _EIGENVALUE_CONDITION = 1e13
@@ -22,6 +26,9 @@ _SINGULAR_CONDITION = 1e20
 _PROBES = 16
 _PROBE_TOLERANCE = 1e-3
 
+_LANCZOS_STEPS = 16
+"""At a λ that is ρ times or 1/ρ of λ₀, the quadrature's error falls like exp(−4·steps/√ρ)."""
+
 _SHORTEST_STEP = math.log(2)
 _LONGEST_STEP = math.log(100)
 """A solve costs more at a smaller λ, so the search must not jump far below its goal."""
@@ -30,9 +37,11 @@ _LONGEST_STEP = math.log(100)
 class Spectrum(ABC):
     """Functions of K's eigenvalues s, for λ from ``least_damping`` up. All ranks get the same values.
 
-    ``accuracy`` is the relative accuracy to which it is worth finding a λ.
+    ``accuracy`` is the relative accuracy to which it is worth finding a λ. ``inverse`` has all that has been
+    factorised so far, at some λ.
     """
 
+    inverse: Inverse
     least_damping: float
     accuracy: float
 
@@ -74,6 +83,7 @@ class KnownSpectrum(Spectrum):
     accuracy = 1e-10
 
     def __init__(self, inverse: Inverse, values: Array, basis: Array, condition: float) -> None:
+        self.inverse = inverse
         self._comm = inverse.K.comm
         self._values = self._comm.broadcast(np.maximum(to_host(values), 0))
         self._basis = basis
@@ -95,6 +105,7 @@ class ApproximateSpectrum(Spectrum):
     accuracy = KnownSpectrum.accuracy
 
     def __init__(self, inverse: Inverse) -> None:
+        self.inverse = inverse
         self._approximation = inverse.approximation()
         self.least_damping = inverse.trace() / _SINGULAR_CONDITION
 
@@ -105,6 +116,44 @@ class ApproximateSpectrum(Spectrum):
         return 0.0
 
 
+class SampledSpectrum(Spectrum):
+    """From a sample of rows at λ₀, without factorising it again.
+
+    Its hat matrix H has the eigenvalues h = s/(s + λ₀), so γ is the trace of a function of H. Lanczos
+    quadrature gives nodes h and weights that serve for every λ.
+    """
+
+    accuracy = KnownSpectrum.accuracy
+
+    def __init__(self, inverse: Inverse) -> None:
+        sample = inverse.debiased_sample()
+        self.inverse = inverse
+        self.least_damping = inverse.trace() / ITERATIVE_CONDITION
+        steps = lanczos_steps(_HatMatrix(sample), sample.signs() / math.sqrt(sample.rank))
+        alphas, betas = np.array(list(itertools.islice(steps, _LANCZOS_STEPS))).transpose(1, 2, 0)
+        rules = [gauss_quadrature(alpha, beta[:-1]) for alpha, beta in zip(alphas, betas, strict=True)]
+        nodes, weights = inverse.K.comm.decide(np.concatenate(rules, axis=1))
+        self._fits = nodes.clip(0, 1)
+        self._weights = weights * sample.rank / len(rules)
+
+    def dimension(self, damping: float) -> float:
+        fits = self._fits
+        return float(np.sum(self._weights * fits / (fits + (1 - fits) * damping / self.inverse.damping)))
+
+    def refit_cost(self, damping: float, gradient: Array, parameters: Array) -> float:
+        return 0.0
+
+
+class _HatMatrix(Matrix):
+    def __init__(self, sample: RowSample) -> None:
+        K = sample.matrix
+        super().__init__(sample.rank, np.float64, K.costs, K.xp, K.comm)
+        self._sample = sample
+
+    def _product(self, vectors: Array) -> Array:
+        return self._sample.hat_product(vectors)
+
+
 class ProbedSpectrum(Spectrum):
     """From solves: γ is the mean of bᵀ(K + λI)⁻¹b over b = Aᵀz, for z of random signs (Hutchinson)."""
 
@@ -113,7 +162,8 @@ class ProbedSpectrum(Spectrum):
     def __init__(self, inverse: Inverse) -> None:
         K = inverse.K
         A = WholeJacobian(K)
-        self._inverse = inverse
+        inverse.factorize()
+        self.inverse = inverse
         self.least_damping = inverse.trace() / ITERATIVE_CONDITION
 
         # Every rank draws all the signs and keeps its own, so that the number of ranks does not matter.
@@ -125,18 +175,18 @@ class ProbedSpectrum(Spectrum):
 
     def dimension(self, damping: float) -> float:
         forms = self._at(damping).forms(self._probes, 1, _PROBE_TOLERANCE)
-        return min(float(to_host(forms).mean()), self._inverse.K.shape[0])
+        return min(float(to_host(forms).mean()), self.inverse.K.shape[0])
 
     def refit_cost(self, damping: float, gradient: Array, parameters: Array) -> float:
-        K = self._inverse.K
+        K = self.inverse.K
         pull = gradient + damping * parameters
         step = -self._at(damping).solved(pull[:, None], _PROBE_TOLERANCE)[:, 0]
         return K.comm.decide(float(2 * gradient @ step + step @ (K @ step)))
 
     def _at(self, damping: float) -> Inverse:
-        if damping != self._inverse.damping:
-            self._inverse = self._inverse.with_damping(damping)
-        return self._inverse
+        if damping != self.inverse.damping:
+            self.inverse = self.inverse.with_damping(damping)
+        return self.inverse
 
 
 def is_cheaply_known(inverse: Inverse) -> bool:
@@ -151,7 +201,7 @@ def true_spectra(inverse: Inverse) -> Iterator[Spectrum]:
         values, vectors = K.xp.linalg.eigh(K[:, :])
         yield KnownSpectrum(inverse, values, vectors, _EIGENVALUE_CONDITION)
     elif not inverse.has_few_rows():
-        yield ProbedSpectrum(Inverse(K, inverse.damping, "full", inverse.settings))
+        yield ProbedSpectrum(inverse.exact())
 
     if can_decompose(K, inverse.settings):
         singular = inverse.decomposition()

@@ -240,18 +240,14 @@ class ModulePanel(Panel):
 
     # Rows
 
-    def rows(self, indices: Indices) -> Rows:
+    def _rows_at_once(self) -> int:
         entries = self.model.structure.activations + self.shape[1] - plain_entries(self._grids)
-        parts = batches(len(indices), _WORK_FACTOR * self.model.work_entries // entries)
-        return Rows.stack([self._rows(indices[part]) for part in parts])
+        return _WORK_FACTOR * self.model.work_entries // entries
 
-    def _rows(self, indices: Indices) -> Rows:
-        """Each row is linearised as a sample of its own, with that one row of L as its cotangent."""
-        samples, rows = np.divmod(indices, self.model.rows_per_sample)
+    def _rows(self, samples: Indices, mixtures: Array) -> Rows:
+        """Each row is linearised as a sample of its own, with that mixture of the rows of L as its seed."""
         linearized = LinearizedBatch(self.model, self.batch[samples])
-        unit_vectors = self.xp.zeros((1, self.model.rows_per_sample, len(indices)), self.dtype)
-        unit_vectors[0, rows, np.arange(len(indices))] = 1
-        cotangents = shared_tensor(linearized.like_outputs(linearized.root.apply_transpose(unit_vectors)))
+        cotangents = shared_tensor(linearized.like_outputs(linearized.root.apply_transpose(mixtures)))
         gradients = self._gradients_of(linearized)
 
         # Rows of one sample have the same inputs, which are kept once.
