@@ -29,7 +29,6 @@ from gnopt.problems.factorization.fit import factorize
 from gnopt.problems.factorization.saved import load_factors
 from gnopt.problems.least_squares.fit import least_squares
 from gnopt.problems.training import train
-from gnopt.problems.uncertainty.check import VarianceError
 from gnopt.problems.uncertainty.influence import influence
 from gnopt.problems.uncertainty.laplace import laplace, load_posterior
 from gnopt.problems.uncertainty.self_influence import self_influence

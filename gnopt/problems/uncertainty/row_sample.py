@@ -18,7 +18,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, to_host
+from gnopt.backend import Array, Indices, dots, to_host
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.matrices.base import Matrix
 from gnopt.matrices.whole_jacobian import WholeJacobian
@@ -153,8 +153,8 @@ class RowSample(Woodbury):
         sample._is_debiased = True
         return sample
 
-    def error_bounds(self, residuals: Array) -> Array:
-        """Return for each column r, on the host, a number no less than rᵀ(K + λI)⁻¹r.
+    def solve_and_bound(self, residuals: Array) -> tuple[Array, Array]:
+        """Return P⁻¹·R roughly, and for each column r, on the host, a number no less than rᵀ(K + λI)⁻¹r.
 
         That is the least value of ‖r − Aᵀy‖²/λ + ‖y‖², so any y gives a bound. The sample's own best y is
         far tighter than y = 0, since most of a residual lies along K's large eigenvalues.
@@ -162,7 +162,8 @@ class RowSample(Woodbury):
         coefficients = self._core.solve(self._B.apply(residuals.astype(self._B.dtype)))
         remainders = residuals - self._B.apply_transpose(coefficients)
         squared_y = self._drawn.weights @ to_host(coefficients).astype(np.float64) ** 2
-        return self.matrix.comm.decide(to_host((remainders**2).sum(axis=0)) / self.damping + squared_y)
+        bounds = to_host(dots(remainders, remainders, 0)) / self.damping + squared_y
+        return remainders / self.shift, self.matrix.comm.decide(bounds)
 
 
 def row_sample(K: Matrix, damping: float, fewest: int, most: int, seed: int) -> RowSample:
