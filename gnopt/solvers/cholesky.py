@@ -5,8 +5,8 @@ For each band k in turn, with the columns of L before it known,
     L_kk·L_kkᵀ = S_kk − Σ_{j<k} L_kj·L_kjᵀ,        L_ik = (S_ik − Σ_{j<k} L_ij·L_kjᵀ)·L_kk⁻ᵀ  for i > k.
 
 S_kk and L_kk are called the band's corner. The upper triangle of S is only read, so a new damping needs no
-second copy of S. Ranks divide the bands. On one rank, bands keep clear of a crash in OpenBLAS, whose threaded
-factorisation fails from about order 16,000.
+second copy of S. Ranks divide the bands. On one rank, LAPACK takes a small matrix whole, and bands keep a
+large one clear of a crash in OpenBLAS, whose threaded factorisation fails from about order 16,000.
 
 Golub and Van Loan, "Matrix Computations", 2013, for the block algorithm.
 Higham, "Accuracy and Stability of Numerical Algorithms", 2002, for its rounding.
@@ -16,8 +16,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg
 
-from gnopt.backend import Array, cholesky, namespace, scipy_module
+from gnopt.backend import Array, batches, cholesky, namespace, scipy_module
 from gnopt.errors import InputError
 from gnopt.solvers.approximation import peak
 from gnopt.solvers.bands import Band, Bands
@@ -31,6 +32,12 @@ FACTOR_ROUNDING = 16 * float(np.finfo(np.float64).eps)
 
 _PIVOT_ROUNDING = 1e-15
 """A pivot is wrong by up to about this share of its diagonal entry, times the order."""
+
+_LARGEST_LAPACK_ORDER = 12_288
+"""Well below the order at which OpenBLAS crashes."""
+
+_MIRRORED_ROWS = 256
+"""A transposition of so many rows stays in the cache."""
 
 _LARGEST_DIRECT_INVERSE = 4096
 """Up to this order, the work on the zeros takes a GPU about a millisecond, and is not worth more launches."""
@@ -248,6 +255,9 @@ class Cholesky:
     def _factorize(self, added: Array | None) -> bool:
         """Write L, one band of columns after another, and return whether the matrix is positive definite."""
         packed = self._packed
+        if added is None and self._suits_lapack():
+            return self._factorize_in_place()
+
         # The corners of this rank that are still to come, each less what the columns so far explain of it.
         waiting = [
             (band, self._corner_of_sum(band, added)) for band in self._bands if band.owner == self._comm.rank
@@ -268,6 +278,22 @@ class Cholesky:
                 new_columns = packed[..., later_band.local, band.rows]
                 corner -= new_columns @ new_columns.mT
         return True
+
+    def _suits_lapack(self) -> bool:
+        packed = self._packed
+        is_whole = self._comm.size == 1 and self._xp is np and packed.ndim == 2
+        return is_whole and packed.flags.c_contiguous and 0 < len(packed) <= _LARGEST_LAPACK_ORDER
+
+    def _factorize_in_place(self) -> bool:
+        """Mirror S below its diagonal, where LAPACK replaces it by L. That is twice as quick as bands."""
+        packed = self._packed
+        for rows in batches(len(packed), _MIRRORED_ROWS):
+            corner = packed[rows, rows]
+            np.copyto(corner, corner.T, where=np.tri(len(corner), k=-1, dtype=bool))
+            packed[rows.stop :, rows] = packed[rows, rows.stop :].T
+        potrf = scipy.linalg.get_lapack_funcs("potrf", [packed])
+        _, failure = potrf(packed.T, lower=False, overwrite_a=True, clean=False)
+        return failure == 0 and not np.isnan(packed.diagonal()).any()
 
     def _corner_of_sum(self, band: Band, added: Array | None) -> Array:
         corner = self._packed[..., band.local, band.rows]

@@ -48,6 +48,9 @@ _TIGHTEST_REFINEMENT = 1e-6
 _FEWEST_FOR_SOLVES = 1000
 """So many rows cost next to nothing, and few iterations are left however small the effective dimension."""
 
+_LARGEST_SOLVING_WEIGHT = 6
+"""Heavier rows loosen the bound on the error. On a classifier, this limit saved two steps of nine."""
+
 _SAMPLE_ROUNDING = 1e-3
 """The most that rounding may add to the error of a sample's variances, which is several times this."""
 
@@ -319,7 +322,7 @@ class Inverse:
             most = sample_size.rows_for_solves(self.K, self.damping, self.settings, columns)
             if most == 0:
                 return None
-            self.sample = self._sample_within(min(_FEWEST_FOR_SOLVES, most), most)
+            self.sample = self._sample_within(_FEWEST_FOR_SOLVES, most, _LARGEST_SOLVING_WEIGHT)
         if self.sample.is_too_small:
             self._give_up_sample()
         return self.sample
@@ -328,14 +331,14 @@ class Inverse:
         self.sample = None
         self.is_sample_useless = True
 
-    def _sample_within(self, fewest: int, most: int) -> RowSample:
+    def _sample_within(self, fewest: int, most: int, largest_weight: float = np.inf) -> RowSample:
         """Return the kept sample at this λ, unless it is too small and a new one could be larger."""
         if self.sample is not None:
             self.sample = self.sample.redamped(self.damping)
             if self.sample.rank >= most or not self.sample.is_too_small:
                 return self.sample
             self.sample = None  # Free it before the next is drawn.
-        return row_sample(self.K, self.damping, fewest, most, self.settings.seed)
+        return row_sample(self.K, self.damping, fewest, most, self.settings.seed, largest_weight)
 
     def _iterated(self, B: Array, rtol: float) -> Array:
         pieces = []

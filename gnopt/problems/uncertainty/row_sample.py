@@ -28,6 +28,7 @@ from gnopt.solvers.cholesky import Cholesky
 from gnopt.solvers.factor import Factor
 from gnopt.solvers.rows import SAMPLED, drawn_rows, weighted_rows
 from gnopt.solvers.woodbury import Woodbury, least_shift
+from gnopt.threads import serial_blas
 
 _OVERSAMPLING = 2.5
 """Rows for each dimension that a pilot shows. On a classifier, the median error was then about 0.5%."""
@@ -159,15 +160,22 @@ class RowSample(Woodbury):
         That is the least value of ‖r − Aᵀy‖²/λ + ‖y‖², so any y gives a bound. The sample's own best y is
         far tighter than y = 0, since most of a residual lies along K's large eigenvalues.
         """
-        coefficients = self._core.solve(self._B.apply(residuals.astype(self._B.dtype)))
+        images = self._B.apply(residuals.astype(self._B.dtype))
+        with serial_blas():  # BLAS's own threads would go on spinning against those of the next product.
+            coefficients = self._core.solve(images)
         remainders = residuals - self._B.apply_transpose(coefficients)
-        squared_y = self._drawn.weights @ to_host(coefficients).astype(np.float64) ** 2
+        squared_y = (self._drawn.weights[:, None] * to_host(coefficients).astype(np.float64) ** 2).sum(axis=0)
         bounds = to_host(dots(remainders, remainders, 0)) / self.damping + squared_y
         return remainders / self.shift, self.matrix.comm.decide(bounds)
 
 
-def row_sample(K: Matrix, damping: float, fewest: int, most: int, seed: int) -> RowSample:
-    """Return as many rows as K's effective dimension calls for, within these limits, with the weights 1/π."""
+def row_sample(
+    K: Matrix, damping: float, fewest: int, most: int, seed: int, largest_weight: float = np.inf
+) -> RowSample:
+    """Return as many rows as K's effective dimension calls for, within these limits.
+
+    Each has the weight 1/π, up to ``largest_weight``.
+    """
     K = cast(GaussNewton, K)
     # The stream is not the seed's own, from which the user may well have drawn the data.
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[5]))
@@ -181,16 +189,22 @@ def row_sample(K: Matrix, damping: float, fewest: int, most: int, seed: int) -> 
         dimension = K.comm.total(float((leverages / (1 + leverages)).sum()))
         size = min(max(math.ceil(_OVERSAMPLING * dimension), fewest), most)
         if pilot_size >= _LEAST_PILOT_SHARE * size:
-            return _sample(K, source, damping, scores, size, rng)
+            return _sample(K, source, damping, scores, size, rng, largest_weight)
         pilot_size = min(2 * pilot_size, math.ceil(_PILOT_SHARE * size))
 
 
 def _sample(
-    K: Matrix, source: RotatedRows, damping: float, scores: Array, count: int, rng: np.random.Generator
+    K: Matrix,
+    source: RotatedRows,
+    damping: float,
+    scores: Array,
+    count: int,
+    rng: np.random.Generator,
+    largest_weight: float = np.inf,
 ) -> RowSample:
-    """Return ``count`` rows drawn by their scores, with the weights 1/π, in float32 if that is safe."""
+    """Return ``count`` rows drawn by their scores, in float32 if that is safe."""
     rows, chances = drawn_rows(K, scores, count, rng)
-    draw = Draw(rows, chances, 1 / chances)
+    draw = Draw(rows, chances, np.minimum(1 / chances, largest_weight))
     B = weighted_rows(K, rows, draw.weights**0.5, source.rows)
     with np.errstate(all="ignore"):
         single = B.scaled(np.ones(len(rows), np.float32))

@@ -20,7 +20,7 @@ FEWEST_ROWS = 12_000
 _COPIES = 2
 """A factorisation is held twice while it is reweighted. Unless ``max_bytes`` is given, both must fit."""
 
-_SETUP_PRODUCTS = 25
+_SETUP_PRODUCTS = 13
 """For k solves, a sample takes the work of √k times this many products. On a classifier with ten outputs,
 that was the quickest for one input."""
 

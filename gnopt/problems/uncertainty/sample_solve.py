@@ -10,7 +10,7 @@ hundredth of ‖r‖²/λ. The steps are in float32 where K allows, and the true
 O'Leary, "The block conjugate gradient algorithm and related methods", 1980.
 """
 
-import math
+from contextlib import suppress
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from gnopt.errors import InputError
 from gnopt.problems.uncertainty.row_sample import RowSample
 from gnopt.solvers.cg import DampedMatrix
 from gnopt.solvers.mixed_precision import rough_matrix
+from gnopt.threads import serial_blas
 
 _ROUNDS = 4
 _ROUGH_ROUNDS = 2
@@ -45,55 +46,52 @@ def solved_by_sample(P: RowSample, B: Array, tolerance: float) -> tuple[Array, A
     unsure = np.arange(B.shape[1])
     for number in range(_ROUNDS):
         operator = rough if number < _ROUGH_ROUNDS else M
-        recurrence = residual[:, unsure]
-        try:
-            correction, bounds = _iterate(operator, P, recurrence, energies[unsure], tolerance)
-        except InputError:  # Float32 may overflow. If that is K's own fault, float64 will say so later.
-            continue
-        x[:, unsure] += M.agreed(correction)
+        # Float32 may overflow. If that is K's own fault, float64 will say so later.
+        with suppress(InputError):
+            x[:, unsure] += M.agreed(_iterate(operator, P, residual[:, unsure], energies[unsure], tolerance))
         residual[:, unsure] = M.residual(B[:, unsure], x[:, unsure])
         energies = M.dot(x, B + residual)
-
-        # The root of the error's energy is a norm of the residual, so the triangle inequality holds.
-        drifts = M.norms(residual[:, unsure] - recurrence)
-        true_bounds = (np.sqrt(bounds) + drifts / math.sqrt(P.damping)) ** 2
-        unsure = unsure[~(true_bounds <= tolerance * energies[unsure])]
+        _, bounds = P.solve_and_bound(residual[:, unsure])
+        unsure = unsure[~(bounds <= tolerance * energies[unsure])]
         if not len(unsure):
             return x, residual
     return None
 
 
-def _iterate(
-    M: DampedMatrix, P: RowSample, residual: Array, energies: Array, tolerance: float
-) -> tuple[Array, Array]:
-    """Return about M⁻¹·residual, and a bound on each column's error. ``residual`` becomes what is left of it.
+def _iterate(M: DampedMatrix, P: RowSample, residual: Array, energies: Array, tolerance: float) -> Array:
+    """Return M⁻¹·residual, as closely as the solutions need, which have these ``energies`` so far.
 
-    ``energies`` are those of the solutions that this is to correct.
+    Both arrays are overwritten. Vectors are held as rows, which products with K and P read contiguously.
     """
     xp = M.K.xp
-    x = xp.zeros_like(residual)
-    energies = energies.copy()
-    bounds = np.full(len(energies), np.inf)
+    residuals = xp.ascontiguousarray(residual.T)
+    x = xp.zeros_like(residuals)
     active = np.arange(len(energies))
-    directions = images = residual[:, :0]
-    for step in range(_MOST_STEPS + 1):
-        preconditioned, bounds[active] = P.solve_and_bound(residual[:, active])
-        is_unfinished = bounds[active] > _TARGET_MARGIN * tolerance * energies[active]
-        active = active[is_unfinished]
-        if not len(active) or step == _MOST_STEPS:
+    directions = images = residuals[:0]
+    for _ in range(_MOST_STEPS):
+        preconditioned, bounds = P.solve_and_bound(residuals.T)
+        unfinished = np.flatnonzero(bounds > _TARGET_MARGIN * tolerance * energies[active])
+        if not len(unfinished):
             break
-        preconditioned = preconditioned[:, np.flatnonzero(is_unfinished)]
-        directions = M.agreed(preconditioned - directions @ (images.T @ preconditioned))
-        images = M.times(directions)
-        mixing = xp.asarray(M.K.comm.decide(_orthonormalizer(to_host(directions.T @ images))))
-        directions = directions @ mixing
-        images = images @ mixing
+        preconditioned = preconditioned.T
+        if len(unfinished) < len(active):
+            active = active[unfinished]
+            residuals = residuals[unfinished]
+            preconditioned = preconditioned[unfinished]
 
-        lengths = M.agreed(directions.T @ residual[:, active])
-        x[:, active] += directions @ lengths
-        residual[:, active] -= images @ lengths
-        energies[active] += to_host(lengths**2).sum(axis=0)
-    return x, bounds
+        # BLAS's own threads would go on spinning against those of the next product.
+        with serial_blas():
+            directions = M.agreed(preconditioned - (preconditioned @ images.T) @ directions)
+        images = M.times(directions.T).T
+        with serial_blas():
+            mixing = xp.asarray(M.K.comm.decide(_orthonormalizer(to_host(directions @ images.T))))
+            directions = mixing.T @ directions
+            images = mixing.T @ images
+            lengths = M.agreed(residuals @ directions.T)
+            x[active] += lengths @ directions
+            residuals -= lengths @ images
+        energies[active] += to_host(lengths**2).sum(axis=1)
+    return x.T
 
 
 def _orthonormalizer(gram: Array) -> Array:
