@@ -114,7 +114,7 @@ def _is_prepared(experiment: Experiment) -> bool:
 
 def _samples_like(data: Data, trained: nn.Preparation, loss: str, dtype: str, section: str) -> Samples:
     """Columns are found by the names that training knew. Only targets in a file of their own may differ."""
-    update = {"input_columns": trained.input_columns, "ignore_columns": []}
+    update = {"input_columns": trained.input_columns, "ignore_columns": [], "text_columns": []}
     if data.targets_file == data.inputs and not holds_arrays(data.inputs):
         update["target_columns"] = trained.target_columns
     frame, targets = _frame(data.model_copy(update=update), section)
@@ -138,7 +138,7 @@ def _frame(data: Data, section: str) -> tuple[Frame, list[str]]:
 
     has_own_targets = data.targets_file == data.inputs and not holds_arrays(data.inputs)
     own_targets = data.target_columns if has_own_targets else []
-    choices = Choices(own_targets, data.input_columns, data.ignore_columns)
+    choices = Choices(own_targets, data.input_columns, data.ignore_columns, data.text_columns)
     table = None
     if holds_arrays(data.inputs):
         frame = _array_frame(data.inputs, data.inputs_name, f"{section}.inputs_name")

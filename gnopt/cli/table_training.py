@@ -10,7 +10,7 @@ from gnopt.cli.report import Report
 from gnopt.nn.network import Network
 from gnopt.tables.samples import Samples
 from gnopt.tables.search import Search, search
-from gnopt.tables.training import finished_model
+from gnopt.tables.training import evaluation, finished_model
 
 
 def describe_table(table: Samples, report: Report) -> None:
@@ -42,6 +42,13 @@ def attach_table_model(trained: Network, loaded: Loaded, found: Search, report: 
     with report.phase("posterior"):
         model = finished_model(trained, loaded.table, found, loaded.comm)
     report.attach(MODEL, model.to_bytes())
+    if loaded.experiment.validation is not None:
+        validation = loaded.validation_table()
+        for note in validation.notes:
+            report.say("note", note)
+        scores = evaluation(model, validation).scores()
+        report.say("validation", f"{scores['rows']:,} rows: {_summary(scores)}")
+        report.results["validation"] = scores
     curves: dict[str, Curve] = dict(found.held_out.curves())
     report.results["calibration"] = curves
     report.attach(CALIBRATION, calibration_plot(curves, f"{model.held_out['rows']:,} held-out rows"))

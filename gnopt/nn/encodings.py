@@ -6,7 +6,7 @@ gap, or a category that training never saw, gets.
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -83,7 +83,8 @@ class Numbers(Encoding):
     """A standardised number, and then a flag for a gap if ``gap_share`` of the training rows had one.
 
     If training met stray words among the numbers, it ``forgives_words``, and takes them for gaps.
-    Beyond ``tail_from`` standard deviations, an excess e counts as log(1 + e).
+    Beyond ``tail_from`` standard deviations, an excess e counts as log(1 + e). A ``unit`` may follow each
+    number.
     """
 
     kind = "numbers"
@@ -91,6 +92,7 @@ class Numbers(Encoding):
     gap_share: float
     forgives_words: bool
     tail_from: float | None
+    unit: str = field(default="", kw_only=True)
 
     @property
     def width(self) -> int:
@@ -98,6 +100,8 @@ class Numbers(Encoding):
 
     def values(self, cells: Cells) -> Array:
         """Return the cells' numbers, with NaN for a gap."""
+        if self.unit:
+            return cells.numbers_before(self.unit)
         return cells.numbers
 
     def features(self, cells: Cells) -> Array:
@@ -124,7 +128,7 @@ class Numbers(Encoding):
 
     @property
     def _content(self) -> str:
-        return "numbers"
+        return f"numbers in {self.unit}" if self.unit else "numbers"
 
     def _of_values(self, values: Array) -> list[Array]:
         scores = self.scale.standardized(values)

@@ -10,9 +10,10 @@ import numpy as np
 
 from gnopt.backend import Array
 from gnopt.nn.encodings import Categories, Dates, Encoding, Numbers, Scale
-from gnopt.text.cells import Cells, is_placeholder
+from gnopt.text.cells import Cells, is_placeholder, unit_of
 from gnopt.text.dates import best_formats, days
 from gnopt.text.frames import Frame
+from gnopt.text.names import folded
 
 _MOST_CODES = 10
 """A column with words and at most this many different numbers is a list of codes, such as 1, 2, 3 and 4+."""
@@ -54,19 +55,24 @@ class Choices:
     date_format: str | None = None
     logarithms: bool = True
 
+    def is_text(self, name: str) -> bool:
+        return folded(name) in map(folded, self.text_columns)
 
-def learnt_encoding(frame: Frame, place: int, choices: Choices, is_text: bool) -> Encoding | str:
+
+def learnt_encoding(frame: Frame, place: int, choices: Choices) -> Encoding | str:
     """Return the encoding of a column, or else the reason to leave it out."""
     name = frame.names[place]
     cells = frame.columns[place]
-    if not is_text and holds_numbers(frame, name, cells):
+    if choices.is_text(name):
+        return _as_categories(cells, is_listed=True)
+    if holds_numbers(frame, name, cells):
         numbers = cells.numbers
         if not choices.input_columns and _is_id(name, numbers):
             return "an id"
         return _of_values(numbers, cells, choices.logarithms)
 
-    dates = None if is_text else _as_dates(frame, name, cells, choices.date_format)
-    return dates or _as_categories(cells, is_text)
+    dates = _as_dates(frame, name, cells, choices.date_format)
+    return dates or _as_measures(cells, choices.logarithms) or _as_categories(cells, is_listed=False)
 
 
 def holds_numbers(frame: Frame, name: str, cells: Cells) -> bool:
@@ -129,6 +135,19 @@ def _skewness(values: Array) -> float:
     return float(np.mean(_plain_scale(values).standardized(values) ** 3))
 
 
+def _as_measures(cells: Cells, logarithms: bool) -> Numbers | str | None:
+    """Return None unless the column holds many different numbers, all before one unit, such as 12 kg."""
+    words = _telling_words(cells)
+    units = {unit_of(word) for word in words}
+    if len(words) <= _MOST_CODES or len(units) > 1 or "" in units:
+        return None
+    (unit,) = units
+    encoding = _of_values(cells.numbers_before(unit), cells, logarithms)
+    if isinstance(encoding, str):
+        return encoding
+    return replace(encoding, unit=unit)
+
+
 def _as_dates(frame: Frame, name: str, cells: Cells, given_format: str | None) -> Dates | str | None:
     """Return None unless the column holds dates."""
     counts = _telling_words(cells)
@@ -161,7 +180,7 @@ def _periods(dates: Array) -> list[float]:
     return [period for period in (_YEAR, _WEEK, _DAY) if 2 * step <= period <= span / 2]
 
 
-def _as_categories(cells: Cells, is_text: bool) -> Categories | str:
+def _as_categories(cells: Cells, is_listed: bool) -> Categories | str:
     counts: Counter[str] = Counter()
     for word, count in cells.as_words().word_counts().items():
         counts[Categories.level_of(word)] += count
@@ -173,7 +192,7 @@ def _as_categories(cells: Cells, is_text: bool) -> Categories | str:
     levels = [level for level in by_frequency[:_MOST_LEVELS] if counts[level] > 1]
     singles = sum(count == 1 for count in counts.values())
     is_mostly_single = singles >= _FEWEST_FOR_IDS and 2 * singles > len(cells) - counts[""]
-    if not levels or (is_mostly_single and not is_text):
+    if not levels or (is_mostly_single and not is_listed):
         return "ids or free text"
     shares = [counts[level] / len(cells) for level in levels]
     return Categories(levels, shares, by_frequency[len(levels) :])

@@ -66,8 +66,7 @@ class TableModel:
         names = preparation.target_columns or [f"output_{k + 1}" for k in range(outputs.shape[1])]
         columns: list[tuple[str, Array]] = []
         if self.loss == "squared":
-            means = preparation.targets(outputs)
-            deviations = self.noise * spreads(self.network, outputs, leverages(self.network, self.draws, X))
+            means, deviations = self.means_and_deviations(X)
             for name, mean, deviation in zip(names, means.T, deviations.T, strict=True):
                 columns += [(name, mean), (f"{name}_sd", deviation)]
         elif self.loss == "binary_cross_entropy" and outputs.shape[1] > 1:  # Each output has its own label.
@@ -79,6 +78,12 @@ class TableModel:
             columns.append((target, np.array(classes)[chances.argmax(axis=1)]))
             columns += [(f"p_{name}", chance) for name, chance in zip(classes, chances.T, strict=True)]
         return named_columns(columns)
+
+    def means_and_deviations(self, X: Array) -> tuple[Array, Array]:
+        """A regression's predictions for prepared inputs, as two arrays of shape (rows, targets)."""
+        outputs = outputs_of(self.network, X)
+        spread = spreads(self.network, outputs, leverages(self.network, self.draws, X))
+        return self.network.preparation.targets(outputs), self.noise * spread
 
     def save(self, path: PathLike) -> None:
         """Write one file, which ``load_table_model`` reads, and ``nn.load`` too."""

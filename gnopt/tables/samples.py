@@ -54,6 +54,7 @@ def used_places(names: Sequence[str], choices: Choices, source: str) -> list[int
     targets = find_columns(choices.target_columns, names, source)
     taken = targets + find_columns(choices.ignore_columns, names, source)
     listed = find_columns(choices.input_columns, names, source)
+    find_columns(choices.text_columns, names, source)  # A misspelt one would otherwise do nothing.
     both = set(listed) & set(taken)
     if both:
         raise InputError(f"input_columns has {names[min(both)]!r}, which is a target or is ignored")
@@ -69,6 +70,8 @@ def learnt_samples(frame: Frame, choices: Choices, dtype: Any, raw: Preparation 
     """
     if not choices.target_columns:
         raise InputError("target_columns must name the column to predict")
+    if len(frame) == 0:
+        raise InputError(f"{frame.source} has no rows of data")
     target_places = find_columns(choices.target_columns, frame.names, frame.source)
     targets = [frame.names[place] for place in target_places]
     loss = choices.loss or _loss_for(frame, targets, choices)
@@ -124,11 +127,10 @@ def _learnt_encodings(
     frame: Frame, places: list[int], choices: Choices, notes: list[str]
 ) -> dict[str, Encoding]:
     """Return the encoding of each column that is of use. The others are noted."""
-    text_places = find_columns(choices.text_columns, frame.names, frame.source)
     encodings = {}
     left_out = []
     for place in places:
-        encoding = learnt_encoding(frame, place, choices, is_text=place in text_places)
+        encoding = learnt_encoding(frame, place, choices)
         if isinstance(encoding, str):
             left_out.append(f"{frame.names[place]!r} ({encoding})")
         else:
@@ -151,8 +153,7 @@ def _listing(items: list[str]) -> str:
 
 
 def _loss_for(frame: Frame, targets: list[str], choices: Choices) -> str:
-    is_called_text = {folded(name) for name in choices.text_columns} & {folded(name) for name in targets}
-    if choices.classes or is_called_text:
+    if choices.classes or any(map(choices.is_text, targets)):
         return "cross_entropy"
     for name, cells in zip(targets, frame.select(targets), strict=True):
         if not holds_numbers(frame, name, cells):

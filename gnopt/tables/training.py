@@ -14,8 +14,9 @@ from gnopt.nn.network import Network
 from gnopt.nn.sequential import Sequential
 from gnopt.parallel import Communicator, communicator
 from gnopt.problems.training import train
+from gnopt.tables.calibration import Classification, Regression
 from gnopt.tables.learning import Choices
-from gnopt.tables.model import TableModel
+from gnopt.tables.model import TableModel, outputs_of, probabilities
 from gnopt.tables.samples import Samples, learnt_samples, used_places
 from gnopt.tables.search import Search, posterior_draws, search
 from gnopt.text.frames import Frame, frame_in_memory, is_path, opened_table, read_frame
@@ -106,6 +107,14 @@ def finished_model(network: Network, samples: Samples, found: Search, comm: Comm
         draws = posterior_draws(network, own_rows, weight_decay * len(samples.X), found.options["seed"], comm)
     scores = found.held_out.scores()
     return TableModel(network, samples.loss, weight_decay, found.noise, draws, samples.notes, scores)
+
+
+def evaluation(model: TableModel, samples: Samples) -> Regression | Classification:
+    """Return how the model does on these samples."""
+    if model.loss != "squared":
+        return Classification(samples.y.ravel(), probabilities(outputs_of(model.network, samples.X)))
+    names = samples.preparation.target_columns or []
+    return Regression(names, samples.targets, *model.means_and_deviations(samples.X))
 
 
 def _training_frame(data: Any, choices: Choices, dialect: Mapping[str, Any] | None) -> Frame:

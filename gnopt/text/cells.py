@@ -1,6 +1,7 @@
 """A column's cells as numbers and words, in the same form whether they come from a file or from Python."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,6 +22,9 @@ _PLACEHOLDERS = {"none", "nil", "missing", "unknown", "-", "--", "–", "—", "
 _UNITS = "$€£¥₹% \N{NO-BREAK SPACE}"
 """A spreadsheet writes these beside a number that it shows as money or as a percentage."""
 
+_MEASURE = re.compile(r"([+-]?\d{1,30}(?:\.\d{1,30})?) ?([^\d\s.,][^\d\s]{0,9})")
+"""A number and a short word, such as 12 kg or 3.5m²."""
+
 _NO_WORD = -1
 
 
@@ -39,6 +43,12 @@ def without_unit(word: str) -> str:
     if signed.startswith("-"):
         return "-" + signed[1:].strip(_UNITS)
     return signed.strip(_UNITS)
+
+
+def unit_of(word: str) -> str:
+    """Return kg for 12 kg, and the empty word for anything that is no measure."""
+    measure = _MEASURE.fullmatch(word)
+    return measure[2] if measure else ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +92,14 @@ class Cells:
         used = np.unique(self.codes[~self.is_number]).tolist()
         results[used] = [function(self.words[code]) for code in used]
         return results[self.codes]
+
+    def numbers_before(self, unit: str) -> Array:
+        """Return the numbers, with those that are followed by this unit. Any other word gives NaN."""
+
+        def amount(word: str) -> float:
+            return float(word.removesuffix(unit)) if unit_of(word) == unit else math.nan
+
+        return np.where(self.is_number, self.numbers, self.of_words(amount, math.nan))
 
     def as_words(self) -> "Cells":
         """Return the cells with each number as a word, spelt in one way: 3, 3.0 and 03 are all "3"."""

@@ -37,9 +37,9 @@ def days(word: str, date_format: str) -> float:
 def best_formats(words: Sequence[str], given: str | None) -> list[str]:
     """Return the formats that read most of the words, if that is over half. Any two give different dates.
 
-    A ``given`` format, and then ISO 8601, is preferred to all others.
+    Of those that read equally many, only the ``given`` one is returned, if it is among them.
     """
-    candidates = [ISO, *_FORMATS] if given is None else [given, ISO, *_FORMATS]
+    candidates = [ISO, *_FORMATS] if given is None else [ISO, given, *_FORMATS]
     readings: dict[str, list[float]] = {}
     for date_format in candidates:
         if all(math.isnan(days(word, date_format)) for word in words[:_TRIAL_WORDS]):
@@ -48,7 +48,10 @@ def best_formats(words: Sequence[str], given: str | None) -> list[str]:
         dates = [date for date in dates if not math.isnan(date)]
         if 2 * len(dates) > len(words) and dates not in readings.values():
             readings[date_format] = dates
-        if date_format in readings and date_format in (given, ISO):
-            return [date_format]
+        if ISO in readings:  # Every other format reads ISO 8601 too, and would only repeat the work.
+            return [ISO]
     most = max(map(len, readings.values()), default=0)
-    return [date_format for date_format, dates in readings.items() if len(dates) == most]
+    best = [date_format for date_format, dates in readings.items() if len(dates) == most]
+    if given is not None and given in best:
+        return [given]
+    return best

@@ -95,12 +95,12 @@ def require_bounded_expansion(path: Path) -> None:
 
 def text_blocks(file: Any, encoding: str) -> Iterator[str]:
     """The text of a binary file in blocks of whole lines. A line that is too long is never held whole."""
-    text = io.TextIOWrapper(file, encoding, newline="")
-    while start := text.read(_BLOCK_CHARACTERS):
-        rest_of_line = text.readline(LONGEST_LINE)
-        if len(rest_of_line) == LONGEST_LINE:
-            raise ValueError(f"a line is longer than the limit of {LONGEST_LINE:,} characters")
-        yield start + rest_of_line
+    with io.TextIOWrapper(file, encoding, newline="") as text:
+        while start := text.read(_BLOCK_CHARACTERS):
+            rest_of_line = text.readline(LONGEST_LINE)
+            if len(rest_of_line) == LONGEST_LINE:
+                raise ValueError(f"a line is longer than the limit of {LONGEST_LINE:,} characters")
+            yield start + rest_of_line
 
 
 def split_lines(block: str) -> list[str]:

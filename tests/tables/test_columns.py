@@ -100,6 +100,15 @@ def test_money_booleans_and_codes():
         samples.preparation.inputs({"m": "ten", "b": True, "n": 1}, None, float)
 
 
+def test_numbers_with_a_unit():
+    weights = np.arange(ROWS) / 2
+    samples = learnt({"w": [f"{weight} kg" for weight in weights]})
+    assert np.allclose(samples.X[:, 0], standardized(weights))
+    assert np.allclose(samples.preparation.inputs({"w": ["0kg", 0.5]}, None, float), samples.X[:2])
+    with pytest.raises(gnopt.InputError, match="'3 lb', but the column holds numbers in kg"):
+        samples.preparation.inputs({"w": "3 lb"}, None, float)
+
+
 def test_skewed_columns_take_logarithms_and_come_back(rng):
     logs = np.linspace(-1.9, 1.9, ROWS) * 3
     samples = learnt({"x": np.exp(logs), "y": np.exp(logs)}, logarithms=True)

@@ -120,6 +120,15 @@ def test_an_interrupted_run_ends_like_a_whole_one(folder, monkeypatch):
     assert np.allclose(predicted(new, output="parts"), predicted(new, output="whole"), rtol=1e-9)
 
 
+def test_validation_rows_are_prepared_like_the_training_rows(folder):
+    new = houses(50, 5).query("town == 'Oak'")
+    new.iloc[:, ::-1].to_csv("other.csv")
+    assert main(["train", "run.toml", "--set=output=out", "--set=validation.inputs=other.csv", *QUICK]) == 0
+    scores = json.loads((folder / "out/run.json").read_text())["results"]["validation"]
+    errors = predicted(new, output="out").price - new.price.to_numpy()
+    assert scores["rmse"]["price"] == pytest.approx(np.sqrt(np.mean(errors**2)))
+
+
 def test_other_commands_take_the_same_table(folder, capsys):
     assert main(["train", "run.toml", "--dry-run"]) == 0
     assert "order 19, from 199 samples" in capsys.readouterr().out
