@@ -31,6 +31,9 @@ _SKEWED = 1.0
 """A positive column of more skewness is taken on a logarithmic scale, if that halves the skewness. That
 raised R² by 0.02 on the concrete, through its age, and by 0.01 to 0.03 on the Ames prices."""
 
+_HEAVY_TAILED = 4.0
+"""A kurtosis. A normal column has 3, and drawing in its tails would only bend straight lines."""
+
 _TAIL_FROM = 2.0
 """Standard deviations. One huge house that sold cheaply costs Ames 0.05 of its R², or 0.03 with this."""
 
@@ -110,7 +113,7 @@ def _of_values(values: Array, cells: Cells, logarithms: bool) -> Numbers | str:
     if not is_missing.any() and present.min() == present.max():
         return "constant"
     has_strays = bool(_telling_words(cells[is_missing]))
-    tail_from = _TAIL_FROM if logarithms else None
+    tail_from = _TAIL_FROM if logarithms and _moment(present, 4) > _HEAVY_TAILED else None
     return Numbers(learnt_scale(present, logarithms), float(is_missing.mean()), has_strays, tail_from)
 
 
@@ -120,8 +123,8 @@ def learnt_scale(values: Array, logarithms: bool) -> Scale:
     if least == values.max():
         return Scale(least, abs(least) or 1.0)
     if logarithms and least > 0:
-        skewness = _skewness(values)
-        if skewness > _SKEWED and abs(_skewness(np.log(values))) < skewness / 2:
+        skewness = _moment(values, 3)
+        if skewness > _SKEWED and abs(_moment(np.log(values), 3)) < skewness / 2:
             return replace(_plain_scale(np.log(values)), log_from=least)
     return _plain_scale(values)
 
@@ -131,8 +134,11 @@ def _plain_scale(values: Array) -> Scale:
     return Scale(size * float(np.mean(values / size)), size * float(np.std(values / size)))
 
 
-def _skewness(values: Array) -> float:
-    return float(np.mean(_plain_scale(values).standardized(values) ** 3))
+def _moment(values: Array, power: int) -> float:
+    """Return the skewness for a power of 3, and the kurtosis for 4."""
+    if values.min() == values.max():
+        return 0.0
+    return float(np.mean(_plain_scale(values).standardized(values) ** power))
 
 
 def _as_measures(cells: Cells, logarithms: bool) -> Numbers | str | None:

@@ -65,6 +65,9 @@ _TRAINING_DEFAULTS: dict[str, Any] = {
 _ENOUGH_FOR_A_QUANTILE = 200
 """With fewer errors than this, their 95th percentile is noisier than a rule that takes them for normal."""
 
+_FREEDOM_SPENT = 3
+"""The errors are the least of several trials. Without this allowance, tables of 20 rows were covered 89%."""
+
 _LEAST_PRECISION = 1e-6
 """A posterior needs a prior, even if the user trains without one."""
 
@@ -269,7 +272,8 @@ def _calibrated_noise(errors: Array) -> Array:
     count = len(errors)
     upper = (1 + COVERAGE) / 2
     if count < _ENOUGH_FOR_A_QUANTILE:
-        half_width = stdtrit(count, upper) * np.sqrt(np.mean(errors**2, axis=0))
+        freedom = count - _FREEDOM_SPENT
+        half_width = stdtrit(freedom, upper) * np.sqrt(np.sum(errors**2, axis=0) / freedom)
     else:
         half_width = np.quantile(abs(errors), COVERAGE, axis=0, method="weibull")
     # A constant target leaves no error at all.
