@@ -81,6 +81,8 @@ class TableModel:
 
     def means_and_deviations(self, X: Array) -> tuple[Array, Array]:
         """A regression's predictions for prepared inputs, as two arrays of shape (rows, targets)."""
+        assert self.noise is not None, "only a regression has error bars"
+        assert self.draws is not None
         outputs = outputs_of(self.network, X)
         spread = spreads(self.network, outputs, leverages(self.network, self.draws, X))
         return self.network.preparation.targets(outputs), self.noise * spread
@@ -90,7 +92,7 @@ class TableModel:
         write_bytes(path, self.to_bytes())
 
     def to_bytes(self) -> bytes:
-        arrays = {}
+        arrays: dict[str, Any] = {}
         if self.loss == "squared":
             arrays = {"/noise": self.noise, "/draws": self.draws}
         content = {"format": FORMAT, "version": VERSION, "sha256": _digests(arrays)}

@@ -1,7 +1,7 @@
 """``train_table``: from a raw table to a model that predicts with error bars."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from gnopt.tables.samples import Samples, learnt_samples, used_places
 from gnopt.tables.search import Search, posterior_draws, search
 from gnopt.text.frames import Frame, frame_in_memory, is_path, opened_table, read_frame
 
-ACTIVATIONS = {"gelu": GELU, "tanh": Tanh, "relu": ReLU}
+_ACTIVATIONS: dict[str, Callable[[], Layer]] = {"gelu": GELU, "tanh": Tanh, "relu": ReLU}
 
 
 def train_table(
@@ -88,7 +88,7 @@ def train_table(
 
 def perceptron(inputs: int, hidden: Sequence[int], outputs: int, activation: str) -> list[Layer]:
     """Return the layers of a network with these widths."""
-    make_activation = ACTIVATIONS[one_of(activation, ACTIVATIONS, "activation")]
+    make_activation = _ACTIVATIONS[one_of(activation, _ACTIVATIONS, "activation")]
     if not isinstance(hidden, list | tuple):
         raise InputError(f"hidden must be a list of widths, such as [16], not {hidden!r}")
     widths = [inputs, *(whole_number(width, "a width in hidden") for width in hidden), outputs]
