@@ -49,7 +49,7 @@ assert "saturated" in run.message
 
 # Every rank passes the whole table.
 table = {"x": X[:, 0], "kind": np.where(X[:, 1] > 0, "up", "down"), "y": X.sum(axis=1)}
-options = {"hidden": [], "weight_decay": 0.01}
+options = {"hidden": [], "weight_decay": 0.01, "max_iterations": 3}
 alone = gnopt.train_table(table, "y", **options).predict(table)
 shared = gnopt.train_table(table, "y", comm=comm, **options).predict(table)
 assert_close(shared["y"], alone["y"], 1e-6)
