@@ -98,6 +98,16 @@ class Batch:
         return Batch(function(self.inputs), targets, weights)
 
 
+def cut(whole: Batch, size_for: Callable[[Batch], int]) -> Iterator[Batch]:
+    """Yield views of at most ``size_for(whole)`` samples. Each is to be read before the next is asked for."""
+    if not len(whole):
+        return
+    for part in batches(len(whole), size_for(whole)):
+        piece = whole[part]
+        with visiting(*piece.arrays):
+            yield piece
+
+
 def regrouped(given: Iterable[Batch], size_for: Callable[[Batch], int]) -> Iterator[Batch]:
     """Yield copies of the samples in their order, in batches of at most ``size_for(batch)``.
 

@@ -10,6 +10,7 @@ from gnopt.curvature.batches import Batch, Batches
 from gnopt.curvature.factors import Factors
 from gnopt.curvature.kept.links import LayerReader
 from gnopt.curvature.model import LinearizedBatch, Model
+from gnopt.curvature.row_seeds import RowSeeds
 from gnopt.curvature.selection import sort_side
 from gnopt.curvature.structure import Structure
 from gnopt.curvature.wide_head import WideHeadFactors
@@ -177,25 +178,26 @@ class Panel(Jacobian):
                 mixtures = unit_columns(self.model.rows_per_sample, rows, self.dtype, self.xp)
             else:
                 mixtures = rotations[samples, rows].T.astype(self.dtype)
-            pieces.append(self._rows(samples, self.xp.ascontiguousarray(mixtures)[None]))
+            pieces.append(self._rows(RowSeeds(samples, mixtures.T)))
         return Rows.stack(pieces)
 
     def _rows_at_once(self) -> int:
         return self.model.work_entries // self.model.structure.activations
 
-    def _rows(self, samples: Indices, mixtures: Array) -> Rows:
-        """Each row is linearised as a sample of its own, with that mixture of the rows of L as its seed."""
-        structure = self.model.structure
-        linearized = LinearizedBatch(self.model, self.batch[samples])
-        factors = Factors(linearized, linearized.root.apply_transpose(mixtures))
-
-        # Rows of one sample have the same inputs, which are kept once.
-        _, first_rows, sample_of_row = np.unique(samples, return_index=True, return_inverse=True)
+    def _rows(self, seeds: RowSeeds) -> Rows:
+        linearized = self._linearized_on(seeds.samples)
+        factors = Factors(linearized, seeds.cotangents(linearized))
         parts = []
-        for group, grid in enumerate(structure.groups):
-            sensitivities = factors.sensitivities(group, np.arange(len(grid)))[:, 0].T
-            parts.append(RowFactors(grid, sensitivities, factors.inputs(group).T[first_rows]))
-        return Rows(parts, sample_of_row, self.shape[1])
+        for group, grid in enumerate(self.model.structure.groups):
+            sensitivities = factors.sensitivities(group, np.arange(len(grid))).transpose(1, 2, 0)
+            inputs = factors.inputs(group).T
+            parts.append(RowFactors(grid, seeds.by_row(sensitivities), seeds.by_sample(inputs)))
+        return Rows(parts, seeds.sample_of_row, self.shape[1])
+
+    def _linearized_on(self, samples: Indices) -> LinearizedBatch:
+        if np.array_equal(samples, np.arange(self.samples)):
+            return self.linearized()
+        return LinearizedBatch(self.model, self.batch[samples])
 
     def _new_factors(
         self, entries_per_sample: int, groups: Container[int] | None = None

@@ -30,6 +30,12 @@ def summed_over_uses(
     values = linearization.layer_inputs(number, np.minimum(features, layer.features - 1)).swapaxes(1, 2)
     values[:, np.flatnonzero(features == layer.features)] = 1
 
+    if np.array_equal(parameters, np.arange(layer.size)):
+        # For each sample: (k·units × uses) times (uses × inputs), in one product.
+        passes, samples, uses, _ = sensitivities.shape
+        stacked = sensitivities.transpose(1, 0, 3, 2).reshape(samples, -1, uses)
+        return (stacked @ values.swapaxes(1, 2)).reshape(samples, passes, -1).T
+
     columns = xp.empty((len(parameters), *sensitivities.shape[:2]), sensitivities.dtype)
     for unit in np.unique(units).tolist():
         own = np.flatnonzero(units == unit)

@@ -96,7 +96,8 @@ def copy_for(model: Model, batch: Batch) -> Batch:
         return None if array is None else model.xp.array(array)
 
     if isinstance(batch.inputs, Arguments):
-        own = (batch if is_device(model.xp) else batch.on_host()).mapped(model.xp.array)
+        placed = batch if is_device(model.xp) else batch.on_host()
+        own = placed.mapped(partial(model.xp.array, order="C"))  # A module's ``view`` needs that order.
         return replace(own, inputs=own.inputs.astype(model.dtype, copy=False))
 
     # A table is stored feature by feature, with the samples adjacent, as the factors need it.

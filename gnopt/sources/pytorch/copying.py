@@ -4,6 +4,7 @@ import copy
 import hashlib
 import warnings
 import weakref
+import zlib
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
@@ -11,11 +12,14 @@ import torch
 
 from gnopt.backend import Array, on_device
 from gnopt.errors import InputError
+from gnopt.layout import Layout
 from gnopt.storage import array_digest
 from gnopt.tensors import as_array
 
 _WATCHED_ENTRIES = 1 << 12
 """Of a tensor that was copied, about this many entries are watched. No change to it could reach the copy."""
+
+_NUMPY_FLOATS = (torch.float32, torch.float64)
 
 _PLAIN_TYPES = (bool, int, float, str, tuple, type(None))
 
@@ -30,6 +34,13 @@ def shared_tensor(array: Array) -> Any:
         return torch.from_numpy(array)
     with warnings.catch_warnings(action="ignore"):  # PyTorch has no read-only tensors, and says so.
         return torch.from_numpy(array)
+
+
+def tensors_in(flat: Array, layout: Layout) -> list[Any]:
+    """Return ``layout.split(flat)`` as tensors in the array's memory."""
+    if on_device(flat):  # Each hand-over makes one stream wait for another.
+        return list(layout.split(shared_tensor(flat)).values())
+    return [shared_tensor(piece) for piece in layout.split(flat).values()]
 
 
 def copy_with(module: Any, trainable: Mapping[str, Any], shares_frozen: bool) -> Any:
@@ -142,23 +153,29 @@ class Watch:
 
     def _marks_of(self, module: Any, only_shared: bool = False) -> dict[str, tuple[int, int]]:
         """Return each tensor's count of writes and a checksum. A write through ``.data`` is not counted."""
-        counts = {}
-        sums = []
+        marks = {}
         for name, tensor in [*module.named_parameters(), *module.named_buffers()]:
             is_shared = self._is_shared.get(name, False)
             if is_shared or not only_shared:
-                counts[name] = 0 if tensor.is_inference() else tensor._version
-                sums.append(_checksum(tensor, is_whole=is_shared))
-        if not sums:
-            return {}
-        checksums = torch.stack([total.to(sums[0].device) for total in sums]).tolist()
-        return {name: (count, total) for (name, count), total in zip(counts.items(), checksums, strict=True)}
+                writes = 0 if tensor.is_inference() else tensor._version
+                marks[name] = (writes, _checksum(tensor, is_whole=is_shared))
+
+        # A device's sums are fetched together, since each fetch waits for it.
+        pending = [name for name, (_, total) in marks.items() if not isinstance(total, int)]
+        if pending:
+            device = marks[pending[0]][1].device
+            totals = torch.stack([marks[name][1].to(device) for name in pending]).tolist()
+            marks |= {name: (marks[name][0], total) for name, total in zip(pending, totals, strict=True)}
+        return marks
 
 
 def _checksum(tensor: Any, is_whole: bool) -> Any:
-    """Return the sum of the tensor's bits as integers, which no order of summation can alter."""
-    entries = tensor.detach().to_dense().reshape(-1)
-    if not is_whole:
-        entries = entries[:: 1 + len(entries) // _WATCHED_ENTRIES]
+    """Return an integer, or a tensor of one, that depends on the tensor's bits and on no order of sums."""
+    step = 1 if is_whole else 1 + tensor.numel() // _WATCHED_ENTRIES
+    is_few = tensor.numel() <= step * _WATCHED_ENTRIES
+    if is_few and tensor.is_cpu and tensor.layout == torch.strided and tensor.dtype in _NUMPY_FLOATS:
+        # PyTorch's five steps below would take as long as a small module's layer.
+        return zlib.crc32(tensor.numpy(force=True).reshape(-1)[::step].tobytes())
+    entries = tensor.detach().to_dense().reshape(-1)[::step]
     integers = torch.int32 if entries.element_size() % 4 == 0 else torch.uint8
     return entries.contiguous().view(integers).sum(dtype=torch.int32)

@@ -22,7 +22,7 @@ _REMEDY = "dropout and batch normalisation must be in evaluation mode: call modu
 
 
 def examine(source: TorchSource, X: Arguments, original: Any) -> None:
-    """Refuse a module that is not a fixed function of each sample alone, and note its layers."""
+    """Refuse a module that is not a fixed function of each sample alone, and note its layers and sizes."""
     calls = Calls(source.tensors[0].dtype)
     outputs = _repeatable_outputs(source, X, calls)
     _require_independent(source, X, outputs, _tolerance(calls))
@@ -38,18 +38,24 @@ def examine(source: TorchSource, X: Arguments, original: Any) -> None:
     shapes = list(source.layout.shapes.values())
     source.examined = X
     source.grids = grids_of(uses.of_parameter, shapes, len(X))
-    if any(grid.is_plain for grid in source.grids):
-        gradients = SampleGradients(source, source.linearization_of(X, outputs))
-        source.grids = [_confirmed(grid, gradients) for grid in source.grids]
     source.work = sum(_work(use) for own in uses.of_parameter for use in own or ()) / len(X)
     if calls.rounds_to_float32:
         source.rounding = float(np.finfo(np.float32).eps)
 
 
-def _confirmed(grid: Grid, gradients: SampleGradients) -> Grid:
-    """A grid is not plain if the samples share its rows, which may be as many as they are by chance."""
-    is_shared = any(map(gradients.is_free, grid.parameters))
-    return grid._replace(is_plain=grid.is_plain and not is_shared)
+def plain_grids(source: TorchSource) -> list[Grid]:
+    """Return the grids that have one row for each sample, which is that sample's own.
+
+    The samples may share a grid's rows, which are as many as they are by chance. It takes two backward
+    passes to tell, so that waits until a job needs to know.
+    """
+    candidates = [grid for grid in source.grids if grid.is_plain]
+    if any(grid.weight not in source.has_own_rows for grid in candidates):
+        with exact_arithmetic():
+            gradients = SampleGradients(source, source.linearize(source.example(())))
+        for grid in candidates:
+            source.has_own_rows[grid.weight] = not any(map(gradients.is_free, grid.parameters))
+    return [grid for grid in candidates if source.has_own_rows[grid.weight]]
 
 
 def _repeatable_outputs(source: TorchSource, X: Arguments, calls: Calls) -> Any:
@@ -63,7 +69,7 @@ def _repeatable_outputs(source: TorchSource, X: Arguments, calls: Calls) -> Any:
         if has_drawn and any(part.training for part in source.module.modules()):
             raise InputError(f"the module draws random numbers; {_REMEDY}")
         watch = Watch(source.module)  # Not before, since a first run may fill a cache.
-        again = source.outputs(X)
+        again = source.measure(X)
     changed = watch.first_change(only_shared=False)
     if changed is not None:
         raise InputError(

@@ -26,7 +26,7 @@ from gnopt.curvature.model import LinearizedBatch, Model
 from gnopt.curvature.objective import Objective
 from gnopt.errors import InputError
 from gnopt.matrices.base import Costs, Matrix
-from gnopt.sources.pytorch.copying import shared_tensor
+from gnopt.sources.pytorch.copying import shared_tensor, tensors_in
 from gnopt.sources.pytorch.graph import consumers_under, kind_of
 from gnopt.sources.pytorch.jacobian import ModuleJacobian
 from gnopt.sources.pytorch.linearization import TorchLinearization, backward_pass
@@ -72,6 +72,7 @@ class ModuleHessian(Matrix):
         return vars(self) | {"_kept": {}}
 
     def _product(self, vectors: Array) -> Array:
+        @exact_arithmetic()
         def own_term() -> Array:
             rows = self.xp.zeros(vectors.T.shape, self.dtype)
             directions = self.xp.ascontiguousarray(vectors.T)
@@ -198,13 +199,13 @@ class _RecordedPullBack:
             tangents = self._seed.new_zeros((len(directions), *self._seed.shape))
             if not self._edges:
                 return as_array(tangents.to(dtype))
-            pieces = list(linearization.layout.split(shared_tensor(directions)).values())
+            pieces = tensors_in(directions, linearization.layout)
             places = [self._seed, *linearization.parameters]
             found = linearization.for_each(
                 lambda *direction: backward_pass(list(self._edges.values()), places, direction),
                 [pieces[number] for number in self._edges],
             )
-            destinations = [tangents, *linearization.layout.split(shared_tensor(rows)).values()]
+            destinations = [tangents, *tensors_in(rows, linearization.layout)]
             for destination, term in zip(destinations, found, strict=True):
                 if term is not None:
                     destination += term

@@ -15,13 +15,16 @@ from gnopt.curvature.model import Model
 from gnopt.curvature.panel import Panel
 from gnopt.curvature.snapshot import copy_for
 from gnopt.curvature.structure import ENTRYWISE_COST
-from gnopt.errors import BudgetError
+from gnopt.errors import BudgetError, InputError
 from gnopt.matrices.base import TILE, Costs, Request
 from gnopt.matrices.jacobian import Jacobian, KroneckerFactors
 from gnopt.matrices.rows import Rows
+from gnopt.memory import default_memory_budget
 from gnopt.sources.pytorch.copying import shared_tensor
 from gnopt.sources.pytorch.entries.grids import RowsOnGrids
+from gnopt.sources.pytorch.examination import plain_grids
 from gnopt.sources.pytorch.panel import PRODUCT_PASSES, TANGENT_PASSES, ModulePanel, plain_entries
+from gnopt.sources.pytorch.running import exact_arithmetic
 from gnopt.sources.pytorch.source import TorchSource
 
 _MANY_ROWS = 16
@@ -88,13 +91,35 @@ class ModuleJacobian(ModelJacobian):
         self.source.require_unchanged()
         return self.panels
 
+    def require_sound_outputs(self, data: Batches) -> None:
+        """Refuse outputs that are not finite, or that the loss cannot take with the targets in ``data``.
+
+        The first batches keep this pass's graphs for the first product. The others wait until there is one,
+        since a job such as training by mini-batches never asks for any.
+        """
+        room = default_memory_budget(self.xp)
+        totals = itertools.accumulate(self._activation_bytes())
+        for panel, batch, total in zip(self.panels, data, totals, strict=True):
+            linearization = None
+            if panel.keeps_activations and total <= room:
+                linearization = self.source.linearize(batch.inputs)
+                outputs = linearization.outputs
+            else:
+                outputs = self.source.outputs(batch.inputs)
+            if not self.xp.isfinite(outputs).all():
+                raise InputError(f"the network's outputs on X are not all finite in {self.dtype}")
+            self.model.loss.check_batch(outputs, batch.targets)
+            if linearization is not None:
+                panel.keep_linearization(linearization)
+
     # Products and entries
 
     def gram_product(self, vectors: Array) -> Array:
         rows = self.xp.zeros(vectors.T.shape, self.dtype)
         vectors = self.xp.asfortranarray(vectors)
-        for panel in self.current_panels():
-            panel.add_gram_product(rows, vectors)
+        with exact_arithmetic():
+            for panel in self.current_panels():
+                panel.add_gram_product(rows, vectors)
         return rows.T
 
     def gram_entries(self, requests: Sequence[Request]) -> Array:
@@ -103,8 +128,9 @@ class ModuleJacobian(ModelJacobian):
 
     def _entries_of(self, panels: Sequence[Panel], requests: Sequence[Request], asked: Indices) -> Array:
         entries = self._zeros(sum(len(rows) * len(cols) for rows, cols in requests))
-        for panel in panels:
-            entries += panel.gram_entries(requests)
+        with exact_arithmetic():
+            for panel in panels:
+                entries += panel.gram_entries(requests)
         return entries
 
     def gram_diagonal(self) -> Array:
@@ -119,7 +145,7 @@ class ModuleJacobian(ModelJacobian):
         return super().rows(indices)
 
     def row_numbers(self) -> int:
-        return self.shape[1] + 1 - plain_entries(self._grids)
+        return self.shape[1] + 1 - plain_entries(plain_grids(self.source))
 
     def _total(self, term: Callable[[Any], Array], items: Sequence[Any], shape: tuple[int, ...]) -> Array:
         self.source.require_unchanged()

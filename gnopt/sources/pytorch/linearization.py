@@ -17,7 +17,7 @@ from gnopt.curvature.arguments import Arguments
 from gnopt.curvature.source import Linearization
 from gnopt.errors import InputError
 from gnopt.layout import Layout
-from gnopt.sources.pytorch.copying import shared_tensor
+from gnopt.sources.pytorch.copying import shared_tensor, tensors_in
 from gnopt.sources.pytorch.running import exact_arithmetic
 from gnopt.sources.pytorch.tangents import direct_tangents
 from gnopt.tensors import as_array
@@ -59,7 +59,7 @@ class TorchLinearization(Linearization):
         self._recording: _Recording | None = None
 
     def push_forward(self, directions: Array) -> Array:
-        pieces = dict(enumerate(self.layout.split(shared_tensor(directions)).values()))
+        pieces = dict(enumerate(tensors_in(directions, self.layout)))
         with exact_arithmetic():
             if self._recording is not None:
                 return as_array(self._tangents(pieces, self._recording))
@@ -98,10 +98,9 @@ class TorchLinearization(Linearization):
 
     def add_pull_back(self, rows: Array, cotangents: Array) -> None:
         """Add Jᵀ·g to each row, which saves ``pull_back``'s array of the parameters' size."""
-        gradients = self.carried_back(shared_tensor(cotangents), self.parameters)
         with exact_arithmetic():
-            destinations = self.layout.split(shared_tensor(rows)).values()
-            for destination, gradient in zip(destinations, gradients, strict=True):
+            gradients = self.carried_back(shared_tensor(cotangents), self.parameters)
+            for destination, gradient in zip(tensors_in(rows, self.layout), gradients, strict=True):
                 if gradient is not None:
                     destination += gradient
 

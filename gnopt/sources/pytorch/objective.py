@@ -15,6 +15,7 @@ from gnopt.matrices.base import checked_budget
 from gnopt.memory import memory_share
 from gnopt.parallel import Communicator
 from gnopt.sources.pytorch.jacobian import ModuleJacobian
+from gnopt.sources.pytorch.running import exact_arithmetic
 from gnopt.sources.pytorch.samples import loaders
 from gnopt.sources.pytorch.samples.data import Data
 from gnopt.sources.pytorch.samples.preparation import Preparation, examined_form
@@ -81,10 +82,11 @@ def module_objective(
         example = _common_example(given, ranks)
 
         with ranks.validating() as same:
-            form = examined_form(source, example, None if is_known else module)
-            formed = form(example)
-            structure = source.structure(formed.inputs.shape[1:])
-            loss = form.conventions.loss_for(loss, formed, reduction)
+            with exact_arithmetic():
+                form = examined_form(source, example, None if is_known else module)
+                formed = form(example)
+                structure = source.structure(formed.inputs.shape[1:])
+                loss = form.conventions.loss_for(loss, formed, reduction)
             model = Model(source, structure, loss, 1, work_entries(xp, memory_budget))
             preparation = Preparation(model, source, form, memory_budget)
             samples = preparation.batches(given, example)
@@ -94,10 +96,13 @@ def module_objective(
                 same["layers"] = source.identity(())["architecture"]
                 same["losses"] = (model.loss.identity(), reduction)
 
-    _share_structures(source, ranks)
-    sample_count = ranks.total(samples.sample_count)
-    model = model.reduced(reduction, ranks.total(count), sample_count)
-    return ModuleObjective(model, samples, sample_count, ranks, memory_budget)
+        _share_structures(source, ranks)
+        sample_count = ranks.total(samples.sample_count)
+        model = model.reduced(reduction, ranks.total(count), sample_count)
+        objective = ModuleObjective(model, samples, sample_count, ranks, memory_budget)
+        with ranks.together():
+            objective.jacobian.require_sound_outputs(samples)
+    return objective
 
 
 def _checked_budget(memory_budget: int | None, xp: Any) -> int:

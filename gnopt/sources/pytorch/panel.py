@@ -17,6 +17,7 @@ from gnopt.curvature.batches import Batches
 from gnopt.curvature.kept.links import LayerReader
 from gnopt.curvature.model import LinearizedBatch, Model
 from gnopt.curvature.panel import Panel
+from gnopt.curvature.row_seeds import RowSeeds
 from gnopt.curvature.structure import Structure
 from gnopt.errors import InputError
 from gnopt.matrices.base import Request, unit_columns
@@ -25,6 +26,7 @@ from gnopt.sources.pytorch.copying import shared_tensor
 from gnopt.sources.pytorch.entries.grids import Grid, RowsOnGrids
 from gnopt.sources.pytorch.entries.reader import ModuleLayers
 from gnopt.sources.pytorch.entries.sample_gradients import SampleGradients, by_parameter
+from gnopt.sources.pytorch.examination import plain_grids
 from gnopt.sources.pytorch.linearization import TorchLinearization
 from gnopt.sources.pytorch.source import TorchSource
 from gnopt.tensors import as_array
@@ -63,6 +65,10 @@ class ModulePanel(Panel):
         super().keep(activations)
         if not activations:
             self._gradients = None
+
+    def keep_linearization(self, linearization: TorchLinearization) -> None:
+        """Take over a forward pass that has been run on this batch."""
+        self._linearized = LinearizedBatch(self.model, self.batch, linearization)
 
     # Products
 
@@ -241,44 +247,39 @@ class ModulePanel(Panel):
     # Rows
 
     def _rows_at_once(self) -> int:
-        entries = self.model.structure.activations + self.shape[1] - plain_entries(self._grids)
+        entries = self.model.structure.activations + self.shape[1] - plain_entries(plain_grids(self.source))
         return _WORK_FACTOR * self.model.work_entries // entries
 
-    def _rows(self, samples: Indices, mixtures: Array) -> Rows:
-        """Each row is linearised as a sample of its own, with that mixture of the rows of L as its seed."""
-        linearized = LinearizedBatch(self.model, self.batch[samples])
-        cotangents = shared_tensor(linearized.like_outputs(linearized.root.apply_transpose(mixtures)))
+    def _rows(self, seeds: RowSeeds) -> Rows:
+        linearized = self._linearized_on(seeds.samples)
+        cotangents = shared_tensor(linearized.like_outputs(seeds.cotangents(linearized)))
         gradients = self._gradients_of(linearized)
 
-        # Rows of one sample have the same inputs, which are kept once.
-        _, first_rows, sample_of_row = np.unique(samples, return_index=True, return_inverse=True)
-        plain = [grid for grid in self._grids if grid.is_plain]
+        plain = plain_grids(self.source)
         on_grids = RowsOnGrids(gradients, cotangents, plain)
         factors = []
         for grid in plain:
             sides = on_grids.sides(grid, slice(None))
             if sides is None or sides.left.shape[2] != 1:
                 raise InputError("the module uses a layer more or less often on some batches than on others")
-            inputs = as_array(sides.right[0, :, 0])[first_rows]
-            factors.append(
-                RowFactors(grid.indices(self.source.layout), as_array(sides.left[0, :, 0]), inputs)
-            )
+            sensitivities = seeds.by_row(as_array(sides.left[:, :, 0]))
+            inputs = seeds.by_sample(as_array(sides.right[0, :, 0]))
+            factors.append(RowFactors(grid.indices(self.source.layout), sensitivities, inputs))
 
         in_factors = {number for grid in plain for number in grid.parameters}
         others = [number for number in range(len(self._starts)) if number not in in_factors]
         if others:
             spans = list(self.source.layout.spans.values())
             places = np.r_[tuple(spans[number] for number in others)]
-            ones = self.xp.ones((len(first_rows), 1), self.dtype)
-            factors.append(
-                RowFactors(places[:, None], as_array(gradients.joined(cotangents, others)[0]), ones)
-            )
-        return Rows(factors, sample_of_row, self.shape[1])
+            whole = seeds.by_row(as_array(gradients.joined(cotangents, others)))
+            ones = self.xp.ones((1 + int(seeds.sample_of_row[-1]), 1), self.dtype)
+            factors.append(RowFactors(places[:, None], whole, ones))
+        return Rows(factors, seeds.sample_of_row, self.shape[1])
 
 
 def plain_entries(grids: Sequence[Grid]) -> int:
-    """Return how many numbers a row of A saves by holding the plain grids in factors."""
-    return sum(grid.shape[0] * grid.shape[1] - sum(grid.shape) for grid in grids if grid.is_plain)
+    """Return how many numbers a row of A saves by holding these plain grids in factors."""
+    return sum(grid.shape[0] * grid.shape[1] - sum(grid.shape) for grid in grids)
 
 
 def _add_pull_back(rows: Array, linearized: LinearizedBatch, tangents: Array) -> None:

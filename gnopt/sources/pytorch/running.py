@@ -21,27 +21,43 @@ _ONE_AT_A_TIME = threading.RLock()
 """PyTorch's settings belong to the whole process. Its own threads keep the cores busy."""
 
 
+_are_settings_held = False
+"""Whether the thread that has that lock is within ``_process_settings``."""
+
+
 @contextmanager
 def exact_arithmetic() -> Iterator[None]:
-    """Have PyTorch record its graph and keep all digits, whatever the caller has set."""
+    """Have PyTorch record its graph and keep all digits, whatever the caller has set.
+
+    Only the outermost use takes as long as a small layer, so a job of many steps enters it around them all.
+    """
+    with (
+        _ONE_AT_A_TIME,
+        nullcontext() if _are_settings_held else _process_settings(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        _without_autocast("cpu"),
+        _without_autocast("cuda"),
+    ):
+        yield
+
+
+@contextmanager
+def _process_settings() -> Iterator[None]:
+    global _are_settings_held
     settings = (torch.backends.cuda.matmul, torch.backends.cudnn.conv)
-    with _ONE_AT_A_TIME:
-        precisions = [setting.fp32_precision for setting in settings]
-        try:
-            for setting in settings:
-                setting.fp32_precision = "ieee"
-            with (
-                torch.inference_mode(False),
-                torch.enable_grad(),
-                _without_autocast("cpu"),
-                _without_autocast("cuda"),
-                sdpa_kernel(SDPBackend.MATH),  # The fused kernels of attention have no second derivative.
-                _uncompiled(),
-            ):
-                yield
-        finally:
-            for setting, precision in zip(settings, precisions, strict=True):
-                setting.fp32_precision = precision
+    precisions = [setting.fp32_precision for setting in settings]
+    try:
+        for setting in settings:
+            setting.fp32_precision = "ieee"
+        # The fused kernels of attention have no second derivative.
+        with sdpa_kernel(SDPBackend.MATH), _uncompiled():
+            _are_settings_held = True
+            yield
+    finally:
+        _are_settings_held = False
+        for setting, precision in zip(settings, precisions, strict=True):
+            setting.fp32_precision = precision
 
 
 def _without_autocast(device_type: str) -> AbstractContextManager[Any]:

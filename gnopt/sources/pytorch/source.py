@@ -36,8 +36,8 @@ class TorchSource(Source):
 
     ``structures`` has the sizes for each shape of sample that ``measure`` has seen. ``examine`` keeps the
     batch that it ``examined``, and sets ``grids`` and ``work``, the multiply-adds of one sample's forward
-    pass. If the source ``follows_module``, it stands for the user's module as that is now, so that any change
-    to it is refused.
+    pass. ``has_own_rows`` is for ``plain_grids``, and shared with all copies. If the source
+    ``follows_module``, it stands for the user's module as that is now, so that any change to it is refused.
     """
 
     def __init__(self, module: Any) -> None:
@@ -51,6 +51,7 @@ class TorchSource(Source):
         self.shortcuts = Shortcuts()
         self.structures: dict[Any, Structure] = {}
         self.grids: list[Any] = []
+        self.has_own_rows: dict[int, bool] = {}
         self.work = 0.0
         self.examined: Arguments | None = None
         self.watch: Watch | None = Watch(module)

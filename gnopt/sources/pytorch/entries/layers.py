@@ -53,6 +53,22 @@ class Sides(NamedTuple):
     right: Any
 
 
+def summed_products(left: Any, right: Any) -> Any:
+    """Return leftᵀ·right, for arrays shaped (k or 1, …, terms, features).
+
+    ``@`` would copy a side that the k cotangents share, k times. Here they are further rows of one product.
+    """
+    return torch.einsum("k...ti,k...tj->k...ij", left, right)
+
+
+def _by_feature(side: Any, features: Any) -> Any:
+    """Return these features on the first axis, along which gathering is far quicker than along the last."""
+    by_feature = side.movedim(-1, 0)
+    if len(features) > len(by_feature):  # Each is read several times.
+        by_feature = by_feature.contiguous()
+    return by_feature.index_select(0, features)
+
+
 @dataclass(eq=False)
 class Dense(Layer):
     """inputs @ weightᵀ, for a weight of shape (units, features)."""
@@ -67,14 +83,15 @@ class Dense(Layer):
 
     def gradients(self, G: Any, owners: Owners, samples: slice) -> Any:
         left, right = self.sides(G, owners, samples)
-        return left.mT @ right
+        return summed_products(left, right)
 
     def chosen(self, G: Any, owners: Owners, places: Any) -> Any:
-        units, features = torch.unravel_index(places, self.shape)
         left, right = self.sides(G, owners)
         if left.shape[2] > 1 and _GATHERING_COST * len(places) > math.prod(self.shape):
             return super().chosen(G, owners, places)
-        return (left[..., units] * right[..., features]).sum(2)
+        terms = _by_feature(left, places // self.shape[1])
+        terms *= _by_feature(right, places % self.shape[1])
+        return terms.sum_to_size(*terms.shape[:3], 1)[..., 0].movedim(0, -1)
 
     def squares(self, G: Any, owners: Owners) -> Any | None:
         left, right = self.sides(G, owners)
@@ -111,7 +128,7 @@ class Convolution(Layer):
     def gradients(self, G: Any, owners: Owners, samples: slice) -> Any:
         by_group = [side.unflatten(3, (self.groups, -1)) for side in self.sides(G, owners, samples)]
         left, right = (side.movedim(3, 2) for side in by_group)
-        return (left.mT @ right).flatten(2).unflatten(2, self.shape)
+        return summed_products(left, right).flatten(2).unflatten(2, self.shape)
 
     def chosen(self, G: Any, owners: Owners, places: Any) -> Any:
         if _GATHERING_COST * len(places) > math.prod(self.shape):

@@ -11,7 +11,10 @@ numbers are made far louder in the first pass, and those with even numbers in th
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+
+from gnopt.backend import Array, Indices
 
 _MISFIT = 1e-3
 """Rounding in float32 stays well below this share of a row's norm, unless the row is all cancellation."""
@@ -22,7 +25,7 @@ _STRICT_MISFIT = 1e-5
 _LOUDNESS = 2.0**24
 """A power of two changes no rounding. This one exceeds any batch's size, and is far from overflow."""
 
-FEWEST_ENTRIES = 4
+_FEWEST_ENTRIES = 4
 """A shared row of so many entries fits a sample by chance about once in 10⁹."""
 
 
@@ -46,56 +49,61 @@ class Owners:
         return values.unflatten(1, (self.samples, -1))
 
 
-def scales_for(marks: Any) -> tuple[Any, Any]:
+def scales_for(marks: Indices) -> tuple[Array, Array]:
     """Return the factors of each sample's cotangent in the two passes. ``marks`` permutes 1, …, n."""
     is_odd = marks % 2 == 1
-    return torch.where(is_odd, _LOUDNESS, 1), marks * torch.where(is_odd, 1, _LOUDNESS)
+    return np.where(is_odd, _LOUDNESS, 1), marks * np.where(is_odd, 1, _LOUDNESS)
 
 
-def owners_of(plain: Any, marked: Any, marks: Any) -> Owners | None:
-    """Return the owners, or None if samples share a row.
+@np.errstate(all="ignore")
+def owners_of(plain: Array, marked: Array, marks: Indices, device: Any) -> Owners | None:
+    """Return the owners, for tensors on this device, or None if samples share a row.
 
-    ``plain`` and ``marked`` are the two sensitivities, with a row for each row, under the
-    ``scales_for`` these marks.
+    ``plain`` and ``marked`` are the two sensitivities under the ``scales_for`` these marks, on the host, and
+    shaped (entries, rows).
     """
     count = len(marks)
+    entries, row_count = plain.shape
     misfit = _MISFIT
-    if len(plain) < count:  # So few rows are mostly shared ones, and a narrow one might fit by chance.
+    if row_count < count:  # So few rows are mostly shared ones, and a narrow one might fit by chance.
         misfit = _STRICT_MISFIT
-        if plain.shape[1] < FEWEST_ENTRIES:
+        if entries < _FEWEST_ENTRIES:
             return None
-    if not (plain.isfinite().all() and marked.isfinite().all()):  # A step in half precision may overflow.
+    if not (np.isfinite(plain).all() and np.isfinite(marked).all()):  # A step in half precision may overflow.
         return None
     is_odd = _peaks(plain) > _peaks(marked)
-    plain = torch.where(is_odd, plain / _LOUDNESS, plain)
-    marked = torch.where(is_odd, marked, marked / _LOUDNESS)
-    peaks = torch.maximum(_peaks(plain), _peaks(marked))
-    scales = peaks.clamp(min=torch.finfo(plain.dtype).tiny)
+    plain = np.where(is_odd, plain / _LOUDNESS, plain)
+    marked = np.where(is_odd, marked, marked / _LOUDNESS)
+    peaks = np.maximum(_peaks(plain), _peaks(marked))
+    scales = np.maximum(peaks, np.finfo(plain.dtype).tiny)
     plain = plain / scales  # The squares of a faint row would underflow.
     marked = marked / scales
-    squares = plain.square().sum(1)
-    ratios = ((plain * marked).sum(1) / squares).nan_to_num(1).round().clamp(1, count)
-    misfits = (marked - ratios[:, None] * plain).norm(dim=1)
-    is_known = (misfits <= misfit * marked.norm(dim=1)) & (squares > 0)
+    squares = np.square(plain).sum(0)
+    ratios = np.where(squares > 0, (plain * marked).sum(0) / squares, 1).round().clip(1, count)
+    misfits = np.linalg.norm(marked - ratios * plain, axis=0)
+    is_known = (misfits <= misfit * np.linalg.norm(marked, axis=0)) & (squares > 0)
     # A row that is only rounding fits no sample either, but then it does not matter whose it is.
     if peaks[~is_known].sum() > _MISFIT**2 * peaks.sum():
         return None
 
-    owners = marks.argsort()[ratios.long() - 1]
-    rows = torch.arange(len(plain), device=plain.device)
-    if len(rows) % count == 0:
-        if (owners == rows // (len(rows) // count))[is_known].all():
+    owners = marks.argsort()[ratios.astype(int) - 1]
+    rows = np.arange(row_count)
+    if row_count % count == 0:
+        if (owners == rows // (row_count // count))[is_known].all():
             return Owners(count)
         if (owners == rows % count)[is_known].all():
             return Owners(count, take_turns=True)
-    return Owners(count, table=_table(owners[is_known], rows[is_known], count, len(rows)))
+    table = _table(owners[is_known], rows[is_known], count, row_count)
+    return Owners(count, table=torch.from_numpy(table).to(device))
 
 
-def _peaks(rows: Any) -> Any:
-    return rows.abs().amax(1, keepdim=True)
+def _peaks(columns: Array) -> Array:
+    return abs(columns).max(0)
 
 
-def _table(owners: Any, rows: Any, count: int, padding: int) -> Any:
-    by_owner = rows[owners.argsort(stable=True)].split(owners.bincount(minlength=count).tolist())
-    one_of_padding = rows.new_full((1,), padding)  # Then the table has a column even if no row is known.
-    return torch.nn.utils.rnn.pad_sequence([*by_owner, one_of_padding], True, padding)[:-1]
+def _table(owners: Indices, rows: Indices, count: int, padding: int) -> Indices:
+    lengths = np.bincount(owners, minlength=count)
+    width = max(lengths.max(), 1)  # The table has a column even if no row is known.
+    table = np.full((count, width), padding)
+    table[np.arange(width) < lengths[:, None]] = rows[owners.argsort(kind="stable")]
+    return table

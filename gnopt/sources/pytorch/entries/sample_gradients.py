@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gnopt.backend import Indices, batches
-from gnopt.sources.pytorch.entries.owners import FEWEST_ENTRIES, Owners, owners_of, scales_for
+from gnopt.backend import Array, Indices, batches
+from gnopt.sources.pytorch.entries.owners import Owners, owners_of, scales_for
 from gnopt.sources.pytorch.entries.uses import Use, uses_in
 from gnopt.sources.pytorch.linearization import TorchLinearization
+from gnopt.sources.pytorch.running import exact_arithmetic
 from gnopt.sources.pytorch.source import TorchSource
 
 _ENTRIES_AT_ONCE = 1 << 21
@@ -63,24 +64,29 @@ class SampleGradients:
         result = self.linearization.result
         generator = torch.Generator().manual_seed(0)
         cotangent = torch.randn((1, *result.shape), generator=generator).to(result)
-        marks = (1 + torch.randperm(count, generator=generator)).to(result.device)
+        marks = 1 + torch.randperm(count, generator=generator).numpy()
 
-        def by_row(scales: Any) -> dict[tuple[Any, int], Any]:
-            scaled = cotangent * scales.reshape(count, *[1] * (result.ndim - 1))
+        def by_row(scales: Array) -> dict[tuple[Any, int], Array]:
+            scaled = cotangent * torch.from_numpy(scales).to(result).reshape(count, *[1] * (result.ndim - 1))
             G = self.sensitivities(scaled, range(len(self.uses)))
             return {(node, rows): _narrowed(G[node], rows) for node, rows in keys if node in G and rows}
 
-        plain, marked = map(by_row, scales_for(marks))
+        with exact_arithmetic():
+            plain, marked = map(by_row, scales_for(marks))
         for key in plain:
-            self._owners[key] = owners_of(plain[key], marked[key], marks)
+            self._owners[key] = owners_of(plain[key], marked[key], marks, result.device)
 
     # Parameters with a formula. ``G`` comes from ``sensitivities``.
 
     def chosen(self, G: dict[Any, Any], count: int, number: int, places: Indices) -> Any:
         """Return the gradients at these places in a parameter, shaped (k = ``count``, samples, places)."""
         wanted = torch.as_tensor(places, device=self.source.device)
+        uses = self._uses_with_effect(G, number)
+        if self._is_one_whole_use(uses, number):
+            gradients = uses[0].layer.chosen(G[uses[0].node], self.owners(uses[0]), wanted)
+            return gradients.to(self.source.tensors[number].dtype)
         total = self.source.tensors[number].new_zeros((count, len(self.X), len(places)))
-        for use in self._uses_with_effect(G, number):
+        for use in uses:
             is_inside, in_layer = _places_in_view(use.view, wanted)
             if len(in_layer):
                 total[..., is_inside] += use.layer.chosen(G[use.node], self.owners(use), in_layer)
@@ -90,7 +96,7 @@ class SampleGradients:
         """Return a parameter's gradients for some samples, shaped (k = ``count``, samples, its size)."""
         parameter = self.source.tensors[number]
         uses = self._uses_with_effect(G, number)
-        if len(uses) == 1 and uses[0].view.numel() == parameter.numel() and uses[0].view.is_contiguous():
+        if self._is_one_whole_use(uses, number):
             return uses[0].layer.gradients(G[uses[0].node], self.owners(uses[0]), samples).flatten(2)
         total = parameter.new_zeros((count, samples.stop - samples.start, parameter.numel()))
         for use in uses:
@@ -121,12 +127,18 @@ class SampleGradients:
     def _uses_with_effect(self, G: dict[Any, Any], number: int) -> list[Use]:
         return [use for use in self.uses[number] or () if use.node in G and use.layer.rows]
 
+    def _is_one_whole_use(self, uses: list[Use], number: int) -> bool:
+        """Return whether the parameter's gradient is that of one layer, in the same order."""
+        size = self.source.tensors[number].numel()
+        return len(uses) == 1 and uses[0].view.numel() == size and uses[0].view.is_contiguous()
+
     # Any parameters
 
     def columns(self, cotangents: Any, wanted: dict[int, tuple[Indices, Indices]], width: int) -> Any:
         """Return the gradients' entries that ``by_parameter`` lists, shaped (k, samples, ``width``)."""
         count = len(cotangents)
-        columns = self.source.tensors[0].new_zeros((count, len(self.X), width))
+        # Each column's entries lie together, as a block's inner products and a store want them.
+        columns = self.source.tensors[0].new_zeros((width, count, len(self.X))).movedim(0, -1)
         G = self.sensitivities(cotangents, wanted)
         free = [number for number in wanted if self.is_free(number)]
         for number, (members, places) in wanted.items():
@@ -179,17 +191,21 @@ def by_parameter(starts: Indices, indices: Indices) -> dict[int, tuple[Indices, 
     return found
 
 
-def _narrowed(G: Any, rows: int) -> Any:
+def _narrowed(G: Any, rows: int) -> Array:
     """Return a few sums of each row's entries, which tell its owner as well as all of them do.
 
-    The sums have random weights. Plain ones cancel before a normalisation or a difference.
+    They are on the host, and shaped (sums, rows). The sums have random weights. Plain ones cancel before a
+    normalisation or a difference.
     """
     by_row = G.reshape(rows, -1)
-    parts = math.gcd(by_row.shape[1], _MOST_SUMS)
-    if parts < FEWEST_ENTRIES:
-        return by_row
-    weights = torch.randn(by_row.shape[1] // parts, generator=torch.Generator().manual_seed(0))
-    return by_row.unflatten(1, (parts, -1)) @ weights.to(G)
+    terms, left_over = divmod(by_row.shape[1], _MOST_SUMS)
+    sums = by_row
+    if by_row.shape[1] > _MOST_SUMS:
+        weights = torch.randn(terms + 1, generator=torch.Generator().manual_seed(0)).to(G)
+        in_runs = by_row[:, left_over:].unflatten(1, (_MOST_SUMS, terms))
+        sums = in_runs @ weights[1:]
+        sums[:, :left_over] += weights[0] * by_row[:, :left_over]
+    return np.ascontiguousarray(sums.numpy(force=True).T)
 
 
 def _viewed(flat: Any, view: Any) -> Any:

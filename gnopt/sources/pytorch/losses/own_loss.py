@@ -40,10 +40,11 @@ def takes_any_keyword(module: Any) -> bool:
 
 def labels_keyword(module: Any) -> str | None:
     """Return the keyword by which a module takes labels, or passes them on to a part that does."""
+    keywords = keywords_of(module)
     for name in ("labels", "targets"):
-        if name in keywords_of(module):
+        if name in keywords:
             return name
-    if takes_any_keyword(module) and any("labels" in keywords_of(part) for part in module.modules()):
+    if takes_any_keyword(module) and _parts_with_labels(module):
         return "labels"
     return None
 
@@ -55,8 +56,18 @@ def _parameters(module: Any) -> Mapping[str, inspect.Parameter]:
         return {}
 
 
+def _parts_with_labels(module: Any) -> list[Any]:
+    """PyTorch's own layers take none, and reading a signature is slow."""
+    parts = [part for part in module.modules() if part is not module and not _is_stock(part)]
+    return [part for part in parts if "labels" in keywords_of(part)]
+
+
+def _is_stock(part: Any) -> bool:
+    return type(part).__module__.startswith("torch.nn.modules.") and "forward" not in vars(part)
+
+
 class Probe:
-    """Runs a copy of the module on a few samples. Given labels, some modules change their own settings."""
+    """Runs the module on a few samples; a copy if it takes labels, given which some change their settings."""
 
     def __init__(self, source: TorchSource, example: Batch) -> None:
         self._xp = namespace(source.parameters)
@@ -65,10 +76,12 @@ class Probe:
         self._array_dtype = source.parameters.dtype
         self._inputs = example.inputs.astype(self._array_dtype)
         self.targets = None if example.targets is None else self._xp.asarray(example.targets)
-        with exact_arithmetic():
-            values = source.layout.split(shared_tensor(source.parameters))
-            self._module = copy_with(source.module, values, shares_frozen=True)
-        self._keyword = labels_keyword(self._module)
+        self._keyword = labels_keyword(source.module)
+        self._module = source.module
+        if self._keyword is not None or _parts_with_labels(source.module):
+            with exact_arithmetic():
+                values = source.layout.split(shared_tensor(source.parameters))
+                self._module = copy_with(source.module, values, shares_frozen=True)
         self._inner_calls: list[tuple[Callable[..., Any], Any]] = []
 
     @cached_property
@@ -78,8 +91,7 @@ class Probe:
     @cached_property
     def _result(self) -> Any:
         """What the module returns. Calls of its parts that could take labels are noted, outermost last."""
-        parts = [part for part in self._module.modules() if "labels" in keywords_of(part)]
-        parts = [part for part in parts if part is not self._module]
+        parts = _parts_with_labels(self._module)
         forwards = [part.forward for part in parts]
         try:
             for part, forward in zip(parts, forwards, strict=True):

@@ -8,6 +8,7 @@ import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from gnopt.backend import Array, Indices, to_host
 from gnopt.checks import finite_array, real_array
-from gnopt.curvature.batches import Batch, regrouped
+from gnopt.curvature.batches import Batch, cut, regrouped
 from gnopt.curvature.streaming import working_bytes
 from gnopt.errors import InputError
 from gnopt.parallel import Communicator
@@ -80,7 +81,7 @@ class Data:
             _require_same_form(self.example, piece)
             if len(self.example) == EXAMINED_SAMPLES:
                 return
-        few = piece[:EXAMINED_SAMPLES].on_host().mapped(np.array)
+        few = piece[:EXAMINED_SAMPLES].on_host().mapped(partial(np.array, order="C"))
         if self.example is not None and self.example.is_like(few):
             self.example = Batch.joined([self.example, few])[:EXAMINED_SAMPLES]
         elif self.example is None or len(few) > len(self.example):
@@ -135,6 +136,9 @@ class Data:
         def size_for(batch: Batch) -> int:
             return self._piece_bytes * len(batch) // max(batch.nbytes, 1)
 
+        if self._are_arrays:  # They need no joining, and so no copies.
+            (whole,) = self._batches()
+            return cut(whole, size_for)
         return regrouped(self._batches(), size_for)
 
     def _batches(self) -> Iterator[Batch]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from gnopt.backend import Array, tuned
 from gnopt.curvature.arguments import Arguments
-from gnopt.curvature.batches import Batch, Batches, BatchesInMemory, regrouped
+from gnopt.curvature.batches import Batch, Batches, BatchesInMemory, cut, regrouped
 from gnopt.curvature.model import Model
 from gnopt.curvature.snapshot import copy_for
 from gnopt.curvature.streaming import BatchesInPlace, gathered, is_too_large
@@ -85,9 +85,10 @@ def examined_form(source: TorchSource, example: Batch, module: Any) -> Form:
         try:
             form = Form(source, example, unpacks, integer_type)
             inputs = form(example).inputs.astype(source.parameters.dtype)
-            if module is not None:
+            if module is None:
+                source.measure(inputs)
+            else:
                 examine(source, inputs, module)
-            source.measure(inputs)
         except InputError as error:
             if error.__cause__ is None:  # The module ran, and was refused.
                 raise
@@ -116,7 +117,7 @@ class Preparation:
             return gathered(prepared, partial(copy_for, model), empty, self.memory_budget)
         if len(whole) and is_too_large(whole, model.dtype.itemsize, self.memory_budget, model.xp):
             return BatchesInPlace(whole, self.size_for(whole), self.prepared, empty)
-        return BatchesInMemory(list(map(self.prepared, regrouped([whole], self.size_for))), empty)
+        return BatchesInMemory(list(map(self.prepared, cut(whole, self.size_for))), empty)
 
     def prepared(self, given: Batch) -> Batch:
         """Return a copy as the module takes it, with its targets as the loss wants them."""
@@ -139,14 +140,11 @@ class Preparation:
         return tuned(model.xp, host=min(most, _MOST_SAMPLES), device=most)
 
     def counted(self, samples: Batches) -> float:
-        """Return what the samples add to a mean's count, if the module's outputs on all are finite."""
+        """Return what the samples add to a mean's count."""
         count = 0.0
         for batch in samples:
-            outputs = self.source.outputs(batch.inputs)
-            if not self.model.xp.isfinite(outputs).all():
-                raise InputError(f"the network's outputs on X are not all finite in {self.model.dtype}")
-            self.model.loss.check_batch(outputs, batch.targets)
-            count += self.model.loss.count(outputs.shape, batch.targets)
+            output_shape = self.source.structure(batch.inputs.shape[1:]).output_shape
+            count += self.model.loss.count((len(batch), *output_shape), batch.targets)
         return count
 
     def _copy(self, given: Batch) -> Batch:
