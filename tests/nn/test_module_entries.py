@@ -5,7 +5,7 @@ import pytest
 
 import gnopt
 from gnopt.curvature.kept.plan import Form
-from tests.oracles import assert_small_blocks_match
+from tests.oracles import assert_close, assert_small_blocks_match
 
 torch = pytest.importorskip("torch")
 
@@ -76,3 +76,45 @@ def test_every_layer_is_kept(make, prefers_links, rng, monkeypatch):
 @pytest.mark.parametrize("make", [images, words])
 def test_forward_passes_from_single_parameters(make, rng):
     assert_small_blocks_match(*matrices(make, memory_budget=0), rng)
+
+
+class Perceptron(nn.Module):
+    """One layer has no bias, one no effect, and the last weight is stored feature by feature."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(4, 5)
+        self.second = nn.Linear(5, 4, bias=False)
+        self.idle = nn.Linear(5, 4)
+        self.head = nn.Parameter(torch.randn(4, 3))
+
+    def forward(self, x):
+        hidden = self.first(x).relu()
+        return (self.second(hidden) + 0 * self.idle(hidden)).tanh() @ self.head
+
+
+def perceptron():
+    return Perceptron(), torch.randn(7, 4)
+
+
+@pytest.mark.parametrize("make", [perceptron, one_word, images])
+def test_large_blocks_of_dense_layers_form_no_columns(make, rng, monkeypatch):
+    monkeypatch.setattr("gnopt.sources.pytorch.panel._WORTH_FACTORS", 0)
+    monkeypatch.setattr("gnopt.sources.pytorch.panel._WORK_FACTOR", 0)  # One row of L at a time.
+    monkeypatch.setattr("gnopt.sources.pytorch.entries.dense_blocks._RUN_SAMPLES", 3)
+    K, dense = matrices(make, memory_budget=0)
+    assert_close(K[:, :], dense)
+
+    monkeypatch.setattr("gnopt.sources.pytorch.panel.ModulePanel._columns_by_rows", None)
+    of_dense_layers = len(dense) if make is perceptron else 15
+    rows, cols = len(dense) - 1 - rng.integers(of_dense_layers, size=(2, 40))
+    assert_close(K.block(rows, cols[:20]), dense[np.ix_(rows, cols[:20])])
+
+
+@pytest.mark.parametrize("make", [perceptron, words, images])
+@pytest.mark.parametrize("indices", [range(21), [0, 1, 3, 5, 9, 18, 19], [0, 1, 2, 4, 8, 9, 20], [7]])
+def test_rows_whether_or_not_their_samples_have_equally_many(make, indices):
+    K, dense = matrices(make)
+    A = K.jacobian.columns(slice(None))
+    assert_close(A.T @ A, dense)
+    assert_close(K.jacobian.rows(np.array(indices)).to_dense(), A[indices])

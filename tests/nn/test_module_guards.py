@@ -205,3 +205,36 @@ def test_making_k_takes_one_copy_of_the_parameters():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 6 * K.shape[0]
+
+
+def test_the_pass_that_checks_the_outputs_serves_the_first_product():
+    sizes = []
+    module = around(lambda x: sizes.append(len(x)) or x)
+    K = gnopt.gauss_newton(module, X, "cross_entropy")
+    product = K @ np.ones(K.shape[0])
+    assert sizes.count(len(X)) == 1
+    assert_close(product, zoo.dense_matrix(module, DATA).sum(axis=1))
+
+
+def test_a_module_may_view_inputs_that_were_given_in_any_order():
+    module = nn.Sequential(Function(lambda x: x.view(-1).view(-1, 4)), around())
+    given = np.asfortranarray(X)
+    K = gnopt.gauss_newton(module, given, "cross_entropy")
+    given[:] = 0
+    assert_close(K[:, :], zoo.dense_matrix(module, DATA))
+
+
+def test_pytorchs_settings_come_back_after_nested_steps_and_refusals():
+    def settings():
+        return torch.backends.cuda.flash_sdp_enabled(), torch.backends.cudnn.conv.fp32_precision
+
+    before = settings()
+    seen = set()
+    with torch.no_grad():
+        with pytest.raises(gnopt.InputError, match="random"):
+            gnopt.gauss_newton(around(nn.Dropout()), X)
+        assert settings() == before
+        gnopt.gauss_newton(around(lambda x: seen.add(settings()) or x), X, memory_budget=0).diagonal()
+        assert not torch.is_grad_enabled()
+    assert seen == {(False, "ieee")}
+    assert settings() == before

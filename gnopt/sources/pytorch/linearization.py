@@ -157,7 +157,7 @@ class TorchLinearization(Linearization):
 
     def for_each(self, function: Callable[..., list[Any]], stacks: Sequence[Any]) -> list[Any]:
         """Return the function's results for each k along the first axis of the stacks, stacked likewise."""
-        count = len(stacks[0])
+        count = stacks[0].shape[0]
         if count > 1 and self._shortcuts.vectorizing:
             try:
                 return _vectorized(function, stacks)

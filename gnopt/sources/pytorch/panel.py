@@ -12,17 +12,19 @@ from typing import Any
 import numpy as np
 import torch
 
-from gnopt.backend import Array, Indices, batches
+from gnopt.backend import Array, Indices, batches, is_device
 from gnopt.curvature.batches import Batches
 from gnopt.curvature.kept.links import LayerReader
 from gnopt.curvature.model import LinearizedBatch, Model
 from gnopt.curvature.panel import Panel
 from gnopt.curvature.row_seeds import RowSeeds
+from gnopt.curvature.selection import SortedBlocks
 from gnopt.curvature.structure import Structure
 from gnopt.errors import InputError
 from gnopt.matrices.base import Request, unit_columns
 from gnopt.matrices.rows import RowFactors, Rows
 from gnopt.sources.pytorch.copying import shared_tensor
+from gnopt.sources.pytorch.entries.dense_blocks import dense_layers_entries
 from gnopt.sources.pytorch.entries.grids import Grid, RowsOnGrids
 from gnopt.sources.pytorch.entries.reader import ModuleLayers
 from gnopt.sources.pytorch.entries.sample_gradients import SampleGradients, by_parameter
@@ -40,6 +42,9 @@ _PASSES_ALONE = 4
 _WORK_FACTOR = 4
 """Directions go together until their arrays take this many times ``work_entries``. PyTorch's overhead for
 each operation is far higher than NumPy's, and outweighs a cache miss."""
+
+_WORTH_FACTORS = 20_000_000
+"""Sorting a block by layer and unit takes about a millisecond, as do this many multiply-adds."""
 
 _ALWAYS_HELD = 2
 """A product holds as many arrays of the outputs' size as so many columns do."""
@@ -125,13 +130,24 @@ class ModulePanel(Panel):
         if passes_by_products < passes_by_rows:
             blocks = [self._block_by_products(rows, cols) for rows, cols in requests]
             return self.xp.concatenate([block.ravel() for block in blocks])
+        return self._entries_by_rows(requests, indices)
+
+    def _entries_by_rows(self, requests: Sequence[Request], indices: Indices) -> Array:
+        linearized, gradients = self._with_gradients()
+        multiply_adds = self.shape[0] * sum(len(rows) * len(cols) for rows, cols in requests)
+        if multiply_adds > _WORTH_FACTORS and not is_device(self.xp):
+            reader = ModuleLayers(gradients, self.model.structure)
+            blocks = SortedBlocks(reader.structure, requests)
+            if all(map(reader.is_dense_once, blocks.groups())):
+                cotangents = (as_array(some) for _, some in self._cotangents(linearized, 0))
+                return dense_layers_entries(reader, blocks, cotangents)
 
         places = []
         sums = []
         for request in requests:
             places.append([torch.as_tensor(np.searchsorted(indices, side)) for side in request])
             sums.append(self.source.tensors[0].new_zeros(tuple(map(len, request))))
-        for _, columns in self._columns_by_rows(indices):
+        for _, columns in self._columns_by_rows(linearized, gradients, indices):
             transposed = columns.flatten(0, 1).T.contiguous()
             for block, (down, across) in zip(sums, places, strict=True):
                 block.addmm_(transposed[down], transposed[across].T)
@@ -141,7 +157,7 @@ class ModulePanel(Panel):
         if self.model.rows_per_sample > TANGENT_PASSES * len(indices):
             return self._columns_by_tangents(indices)
         by_sample = self.xp.empty((self.samples, self.model.rows_per_sample, len(indices)), self.dtype)
-        for part, columns in self._columns_by_rows(indices):
+        for part, columns in self._columns_by_rows(*self._with_gradients(), indices):
             by_sample[:, part] = as_array(columns).swapaxes(0, 1)
         return by_sample.reshape(self.shape[0], len(indices))
 
@@ -175,9 +191,10 @@ class ModulePanel(Panel):
         for _, cotangents in self._cotangents(linearized, largest):
             yield RowsOnGrids(gradients, cotangents, self._grids)
 
-    def _columns_by_rows(self, indices: Indices) -> Iterator[tuple[slice, Any]]:
+    def _columns_by_rows(
+        self, linearized: LinearizedBatch, gradients: SampleGradients, indices: Indices
+    ) -> Iterator[tuple[slice, Any]]:
         """Yield some rows of L, and these columns of A there, shaped (rows, samples, columns)."""
-        linearized, gradients = self._with_gradients()
         wanted = by_parameter(self._starts, indices)
         free = {number: wanted.pop(number) for number in list(wanted) if gradients.is_free(number)}
         of_free = np.concatenate([indices[:0], *(members for members, _ in free.values())])

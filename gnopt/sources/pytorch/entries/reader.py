@@ -95,6 +95,10 @@ class ModuleLayers:
             is_transposed=isinstance(use.layer, Embedding) or not use.view.is_contiguous(),
         )
 
+    def is_dense_once(self, group: int) -> bool:
+        """Return whether a group of the structure is a product with a matrix, once for each sample."""
+        return self.structure.is_plain(group) and isinstance(self._uses[group].layer, Dense)
+
     # The reader's methods
 
     def sensitivities(self, cotangents: Array, layers: list[int]) -> list[Array]:
