@@ -30,6 +30,7 @@ from gnopt.solvers import cg
 from gnopt.solvers.approximation import Approximation
 from gnopt.solvers.kronecker import KRONECKER, UNITS
 from gnopt.solvers.rows import SAMPLED
+from gnopt.solvers.woodbury import Woodbury
 
 _LEAST_HOST_WORK = 5e7
 """A product of fewer multiply-adds takes a millisecond or two, mostly in Python, whatever the precision."""
@@ -54,6 +55,10 @@ _LARGEST_DRIFT = 0.5
 
 _HOPELESS_DRIFT = 0.03
 """With a larger share, the residual would have to be replaced each time that it has fallen to a third."""
+
+_LARGEST_SHIFT = 1e4
+"""In K's null space, a sample with the shift μ leaves P⁻¹M the eigenvalue λ/μ, which is an outlier too.
+Float32 took a fifth more iterations with μ = 4,000 λ, and three times as many with 10⁶ λ."""
 
 _LONGEST_INTERVAL = 25
 """A recurrence that stalls never falls far enough, so it is checked after so many iterations anyway."""
@@ -94,7 +99,9 @@ class RoughMatrix(cg.DampedMatrix):
             return is_trial
         if P.method in (UNITS.name, KRONECKER.name):
             return self.single.jacobian.has_even_rows and not is_device(self.K.xp)
-        return P.method == SAMPLED.name
+        if not isinstance(P, Woodbury) or P.method != SAMPLED.name:
+            return False
+        return P.shift <= _LARGEST_SHIFT * self.damping
 
     def _precision(self) -> AbstractContextManager[None]:
         # K keeps the activations of its first product for all later ones, so those must not be in TF32.

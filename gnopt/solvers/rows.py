@@ -227,7 +227,8 @@ def _sample(
         gram = B.gram()
         rounding = least_shift(B.trace(gram), B.dtype)
         if math.isfinite(rounding):
-            floor = _floor(gram, B.bands, chances, max(damping, rounding), rng)
+            # A floor grows with the shift that it is measured at, so the rounding must not stand in for λ.
+            floor = _floor(gram, B.bands, chances, damping, rng)
             if damping + floor >= rounding:
                 return Woodbury.from_gram(K, B, gram, damping, SAMPLED, floor)
         del gram

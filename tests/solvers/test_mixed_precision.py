@@ -7,7 +7,7 @@ import pytest
 
 import gnopt
 from gnopt import nn
-from gnopt.solvers import cholesky, mixed_precision
+from gnopt.solvers import cholesky, mixed_precision, rows
 from gnopt.solvers.mixed_precision import RoughMatrix
 from tests.oracles import assert_close, dense_gauss_newton, mlp
 
@@ -66,6 +66,28 @@ def test_a_second_solve_takes_the_preconditioner_as_it_is():
 
 def test_a_shift_below_the_rounding_of_float32_gets_a_float64_preconditioner():
     assert checked_solve(NET, X[:20], 1e-8, rtol=1e-5).iterations <= 10
+
+
+def small_problem(scales, loss):
+    rng = np.random.default_rng(0)
+    net = nn.Sequential(nn.Dense(6, 12), nn.Tanh(), nn.Dense(12, 3))
+    K = gnopt.gauss_newton(net, scales * rng.standard_normal((300, 6)), loss)
+    return K, rng.standard_normal(K.shape[0])
+
+
+def test_a_damping_far_below_the_shift_gets_exact_products(rough_products):
+    gnopt.solve(*small_problem(1, "cross_entropy"), damping=1e-10, method="sampled", rank=150)
+    assert not rough_products.called
+
+
+def test_the_rounding_of_float32_does_not_raise_the_floor():
+    K, _ = small_problem(10.0 ** np.arange(-3, 3), "squared")
+    exact, rough = (
+        rows._sample(K, source, 1e-6, np.ones(900), 100, np.random.default_rng(0))
+        for source in (K, K.rough_twin())
+    )
+    assert rough.nbytes < exact.nbytes
+    assert rough.floor == pytest.approx(exact.floor, rel=0.2)
 
 
 def test_inputs_that_float32_would_round_away_stay_in_float64():
