@@ -90,3 +90,20 @@ def test_a_posterior_and_influence(approximation, xp, rng, tmp_path):
     assert fetched(draws).shape == host[1].shape
     for own, expected in zip(found, host[2:], strict=True):
         assert_close(own, expected, 1e-7)
+
+
+def test_a_sampled_posterior(xp, rng, monkeypatch):
+    monkeypatch.setattr("gnopt.problems.uncertainty.sample_size.FEWEST_ROWS", 40)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.SMALL", 0)
+    net = mlp(2, 12, 3)
+    X = rng.standard_normal((100, 2))
+    y = rng.integers(3, size=100)
+
+    def results(X, y):
+        post = gnopt.laplace(net, X, y, "cross_entropy", approximation="sampled").tuned()
+        return post.check(X[:4]), post.variance(X[:4])
+
+    error, variances = results(xp.asarray(X), xp.asarray(y))
+    host_error, host_variances = results(X, y)
+    assert 0 < error == pytest.approx(host_error, abs=1e-3)
+    assert_close(variances, host_variances, 1e-3)

@@ -8,7 +8,7 @@ from mpi4py import MPI
 
 import gnopt
 from gnopt import nn
-from gnopt.problems.uncertainty import inverse
+from gnopt.problems.uncertainty import inverse, sample_size
 from tests.oracles import assert_close, mlp
 
 comm = MPI.COMM_WORLD
@@ -38,6 +38,19 @@ for small, net, inputs in [
     assert_close(shared.variance(X), alone.variance(X), 1e-4)
     assert shared.log_evidence() == pytest.approx(alone.log_evidence(), abs=1e-3)
     assert len(set(comm.allgather(shared.sample().tobytes()))) == 1
+
+# A sample of rows, which stands for K and then preconditions the exact solves of the check.
+inverse.SMALL = 0
+sample_size.FEWEST_ROWS = 40
+net = mlp(2, 12, 3, activation=nn.Tanh)
+inputs = rng.standard_normal((100, 2))
+labels = rng.integers(3, size=100)
+alone = gnopt.laplace(net, inputs, labels, "cross_entropy", approximation="sampled")
+shared = gnopt.laplace(net, share(inputs), share(labels), "cross_entropy", approximation="sampled", comm=comm)
+assert_close(shared.variance(X), alone.variance(X), 1e-3)
+assert 0 < shared.check(X) == pytest.approx(alone.check(X), abs=1e-3)
+assert shared.tuned().prior_precision == pytest.approx(alone.tuned().prior_precision, rel=1e-3)
+assert_close(shared.tuned().probabilities(X), alone.tuned().probabilities(X), 1e-3)
 
 with pytest.raises(gnopt.InputError, match="divided between"):
     pickle.dumps(shared)
