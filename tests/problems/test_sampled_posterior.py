@@ -56,7 +56,7 @@ def test_a_sample_is_sized_by_the_dimension_and_is_unbiased(few_rows):
         errors.append(post.variance(NEW) / variances(10) - 1)
         assert 2 * dimension < post._inverse.sample.rank < 4 * dimension < 4 * len(X)
     assert np.median(np.abs(errors)) < 0.04
-    assert abs(np.mean(errors)) < 0.015  # With the weights 1/π it is 0.05.
+    assert abs(np.mean(errors)) < 0.015
     assert_close(post.covariance(NEW).diagonal(0, 1, 2), post.variance(NEW), 1e-4)
     assert_close(post.probabilities(NEW), posterior("full").probabilities(NEW), 0.03)
 
@@ -95,7 +95,7 @@ def test_too_little_memory_is_reported(few_rows):
     with pytest.warns(RuntimeWarning, match="too few.*max_bytes"):
         error = posterior(prior=0.1, max_bytes=1e5).check(NEW)
     assert error > 0.5
-    with pytest.raises(gnopt.InputError, match="max_bytes"):
+    with pytest.raises(gnopt.BudgetError, match="max_bytes"):
         posterior(max_bytes=100).variance(NEW)
 
 

@@ -87,7 +87,8 @@ class Inverse:
         """Return the inverse of the true K + λI, with whatever of this one's helps it."""
         if self.is_exact:
             return self
-        return replace(self, form="full", preconditioner=None)
+        fits = DIRECT.nbytes(self.K, self.settings) <= DIRECT.budget(self.K, self.settings)
+        return replace(self, form="full", preconditioner=None, is_reused=fits)
 
     @property
     def is_exact(self) -> bool:

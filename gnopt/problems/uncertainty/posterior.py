@@ -193,7 +193,7 @@ class Posterior(PickledByValue):
         )
 
     @limited_by("max_bytes")
-    def check(self, X: Any, *, count: int = 48, seed: int = 0) -> VarianceError:
+    def check(self, X: Any, *, count: int = 64, seed: int = 0) -> VarianceError:
         """The median relative error of ``variance(X)``, as a float with the ``worst`` error beside it.
 
         It is measured on ``count`` of the variances, spread over X, by an exact solve for each.

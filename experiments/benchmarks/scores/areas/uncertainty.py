@@ -17,6 +17,13 @@ def agree(own, peer):
     require_close(own, peer, 1e-3)
 
 
+def cholesky_variances(model, inputs, prior):
+    A = weighted_rows(model.module, model.inputs)
+    factor = torch.linalg.cholesky(A.T @ A + prior * torch.eye(A.shape[1], dtype=A.dtype))
+    J = jacobian_rows(model.module, inputs).flatten(0, 1)
+    return torch.linalg.solve_triangular(factor, J.T, upper=False).square().sum(0)
+
+
 @row("error bars", MAIN_MODELS[:2])
 def variances(case):
     model = classifier(case, is_iterated=True)
@@ -37,14 +44,28 @@ def variances(case):
         return (J * conjugate_gradients(precise.graphs().product, J, DAMPING, 1e-3)).sum(1) / samples
 
     def by_cholesky():
-        A = weighted_rows(precise.module, precise.inputs)
-        factor = torch.linalg.cholesky(A.T @ A + prior * torch.eye(model.size, dtype=A.dtype))
-        return torch.linalg.solve_triangular(factor, test_rows().T, upper=False).square().sum(0)
+        return cholesky_variances(precise, precise.inputs[:TEST_SAMPLES], prior)
 
     peers = {"CG on PyTorch's kept graphs": by_iterations}
     if case.size == "small":
         peers["torch.func and Cholesky"] = by_cholesky
     return Contest(own, peers, agree, model.note)
+
+
+@row("error bars for many inputs", MAIN_MODELS[:2], sizes=["small"])
+def many_variances(case):
+    model = classifier(case, is_iterated=True)
+    precise = model.in_float64
+    prior = DAMPING * len(model.X)
+
+    def own():
+        options = {"prior_precision": prior, "approximation": "sampled"}
+        return gnopt.laplace(model.given, model.X, model.y, LOSS, **options).variance(model.X).ravel()
+
+    def peer():
+        return cholesky_variances(precise, precise.inputs, prior)
+
+    return Contest(own, {"torch.func and Cholesky": peer}, agree, model.note)
 
 
 @row("influence", MAIN_MODELS[:2])
