@@ -1,12 +1,14 @@
 """A = LJ for a model on one rank's samples: a panel for each batch, whose terms are summed."""
 
 import itertools
+import math
 from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, by_columns, is_device
+from gnopt.backend import Array, Indices, batches, by_columns, is_device
 from gnopt.curvature.batches import Batch, Batches, BatchesInMemory
 from gnopt.curvature.factors import Factors
 from gnopt.curvature.kept.store import KeptRuns
@@ -17,7 +19,7 @@ from gnopt.curvature.snapshot import copy_for
 from gnopt.kernels.cuda import gram as cuda
 from gnopt.matrices.base import Costs, Request, unit_columns
 from gnopt.matrices.jacobian import Jacobian, KroneckerFactors, StackedJacobian
-from gnopt.threads import threaded_accumulate, threaded_sum
+from gnopt.threads import thread_count, threaded_accumulate, threaded_map, threaded_sum
 
 _FACTOR_SHARE = 1 / 3
 """Factors take at most this share of the budget. Every product needs activations, but only entries these."""
@@ -33,6 +35,9 @@ _MOST_PRODUCTS = 32
 
 _GATHERING_COST = 100
 """For each sample, to gather the factors of one column, however few entries it is then used for."""
+
+_COLUMNS_FOR_A_THREAD = 16
+"""With so many, it hardly matters that each thread has to linearise a batch that is not kept."""
 
 _FEW_INDICES = 256
 _FEW_PARTS = 4
@@ -110,6 +115,9 @@ class ModelJacobian(StackedJacobian[Panel]):
         if is_device(self.xp):
             return super().gram_product(vectors)
         vectors = by_columns(vectors)  # Every panel reads them a few columns at a time.
+        threads = thread_count()
+        if 1 < threads < len(self.panels) and vectors.shape[1] >= _COLUMNS_FOR_A_THREAD * threads:
+            return self._product_by_columns(vectors, threads)
 
         def add_panel(sums: list[Array], panel: Panel) -> None:
             panel.add_gram_product(sums[0], vectors)
@@ -118,6 +126,22 @@ class ModelJacobian(StackedJacobian[Panel]):
             return [np.zeros(vectors.T.shape, self.dtype)]
 
         return threaded_accumulate(add_panel, self.panels, zeros, np)[0].T
+
+    def _product_by_columns(self, vectors: Array, threads: int) -> Array:
+        """Give each thread some columns, which keeps all busy however the panels divide between them.
+
+        They go through the panels in step, each one panel ahead of the last, so no two share a panel at once.
+        """
+        rows = np.zeros(vectors.T.shape, self.dtype)
+        runs = batches(len(rows), math.ceil(len(rows) / threads))
+
+        def add_panel(step: int, thread: int) -> None:
+            panel = self.panels[(step + thread) % len(self.panels)]
+            panel.add_gram_product(rows[runs[thread]], vectors[:, runs[thread]])
+
+        for step in range(len(self.panels)):
+            threaded_map(partial(add_panel, step), range(len(runs)))
+        return rows.T
 
     # Entries
 

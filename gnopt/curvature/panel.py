@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, batches
+from gnopt.backend import Array, Indices, batches, eigh
 from gnopt.curvature.batches import Batch, Batches
 from gnopt.curvature.factors import Factors
 from gnopt.curvature.kept.links import LayerReader
@@ -23,6 +23,9 @@ _LIVE_TANGENTS = 8
 
 _WHOLE_COLUMNS = 4
 """Whole columns of J may take this many times ``work_entries``."""
+
+_MOST_ROTATED_ROWS = 32
+"""With more rows a sample, the eigenvectors take longer than the passes that score the rows."""
 
 
 class Panel(Jacobian):
@@ -180,6 +183,14 @@ class Panel(Jacobian):
                 mixtures = rotations[samples, rows].T.astype(self.dtype)
             pieces.append(self._rows(RowSeeds(samples, mixtures.T)))
         return Rows.stack(pieces)
+
+    def rotations(self) -> Array | None:
+        """Return for each sample the matrix whose rows are the eigenvectors of LLᵀ, or None for I."""
+        if not 1 < self.model.rows_per_sample <= _MOST_ROTATED_ROWS or self.model.loss.spreads_curvature:
+            return None
+        roots = self.linearized().rows_of_the_root(slice(None)).transpose(2, 0, 1)
+        _, vectors = eigh(roots @ roots.mT)
+        return vectors.mT
 
     def _rows_at_once(self) -> int:
         return self.model.work_entries // self.model.structure.activations

@@ -64,6 +64,10 @@ class Jacobian(PickledByValue, ABC):
         transposed = self.apply_transpose(unit_columns(self.shape[0], indices, self.dtype, self.xp))
         return Rows.from_dense(transposed.T)
 
+    def rotations(self) -> Array | None:
+        """Orthogonal matrices that gather each sample's rows into fewer, if ``rows`` can take such."""
+        return None
+
     def squared_images(self, vectors: Array) -> Array:
         """The squared norm of each row of A·V."""
         return (self.apply(vectors) ** 2).sum(axis=1)

@@ -100,7 +100,7 @@ class Rows:
         """diag(weights)·B, in the dtype of the weights."""
         factors = []
         for grid, outputs, inputs in self.factors:
-            scaled_outputs = outputs.astype(weights.dtype) * weights[:, None]
+            scaled_outputs = namespace(outputs).ascontiguousarray(outputs, weights.dtype) * weights[:, None]
             factors.append(RowFactors(grid, scaled_outputs, inputs.astype(weights.dtype, copy=False)))
         return Rows(factors, self.samples, self.width)
 
@@ -120,11 +120,13 @@ class Rows:
     def apply_transpose(self, vectors: Array) -> Array:
         """Bᵀ·U, of shape (p, k), for U of shape (r, k)."""
         count = vectors.shape[1]
-        result = namespace(vectors).zeros((count, self.width), vectors.dtype)
+        xp = namespace(vectors)
+        result = xp.zeros((count, self.width), vectors.dtype)
         for grid, outputs, inputs in self._placed_factors:
             for run in batches(count, _VECTORS_AT_ONCE):
                 # On the grid, each vector u gives Σ over rows of u·g ⊗ x.
-                weighted = (vectors[:, run, None] * outputs[:, None, :]).reshape(len(self), -1)
+                coefficients = xp.ascontiguousarray(vectors[:, run])  # Or the reshaping would copy.
+                weighted = (coefficients[:, :, None] * outputs[:, None, :]).reshape(len(self), -1)
                 sums = self._summed_over_rows(weighted, inputs)
                 result[run, grid] = sums.reshape(-1, *grid.shape)
         return result.T

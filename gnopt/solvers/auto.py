@@ -22,13 +22,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gnopt.matrices.base import Matrix
-from gnopt.solvers import rows
+from gnopt.solvers import block_cg, rows
 from gnopt.solvers.approximation import Approximation, Settings
 from gnopt.solvers.base import Method
 from gnopt.solvers.direct import DIRECT, PLAIN
 from gnopt.solvers.hierarchical.compression import DEFAULT_NUMBERS, has_no_limit
 from gnopt.solvers.hierarchical.method import HIERARCHICAL
 from gnopt.solvers.kronecker import DIAGONAL, KRONECKER, UNITS
+from gnopt.solvers.leading_rows import LeadingRows
 from gnopt.solvers.low_rank import DEFAULT_RANK, LOW_RANK
 from gnopt.solvers.rows import ALL_ROWS, SAMPLED, SampledRows
 from gnopt.solvers.switching import TYPICAL_ITERATIONS, Candidate, iteration_work
@@ -49,6 +50,9 @@ _SPARSE_ROW_WORK = 4000
 _COMPACT_ROW_SHARE = 1 / 4
 _USEFUL_SAMPLE = 1000
 """Rows of A are worth sampling if one takes under this share of p numbers, and this many fit in memory."""
+
+_SETUP_POWER = 0.8
+"""The work on a sample grows as this power of the right-hand sides, and stays near a sixth of the solve."""
 
 _RANK_GROWTH = 4
 """From one low rank to the next. The work of the smaller attempts is then a minor part of the whole."""
@@ -298,11 +302,12 @@ def _network_candidates(problem: _Problem) -> Iterator[Candidate]:
         yield layerwise
         return
 
-    # More right-hand sides repay a larger sample.
-    size = rows.sample_size(K, problem.settings, rows.SETUP_PRODUCTS * problem.columns**0.5)
-    choice = _ChoiceByPilot(
-        K, problem.damping, replace(problem.settings, rank=size), problem.sampled, layerwise
-    )
+    size = rows.sample_size(K, problem.settings, rows.SETUP_PRODUCTS * problem.columns**_SETUP_POWER)
+    after_pilot = rows.SampledAfterPilot
+    if problem.columns >= block_cg.FEWEST_COLUMNS:
+        after_pilot = LeadingRows
+    settings = replace(problem.settings, rank=size)
+    choice = _ChoiceByPilot(K, problem.damping, settings, problem.sampled, after_pilot, layerwise)
     yield problem.candidate(choice, "a pilot sample of the Jacobian's rows favoured it", size)
     if choice.accepted_pilot is None:
         return
@@ -338,6 +343,7 @@ class _ChoiceByPilot(Method):
     damping: float
     settings: Settings
     sampled: SampledRows
+    after_pilot: type[rows.SampledAfterPilot]
     layerwise: Candidate | None
 
     @cached_property
@@ -356,6 +362,6 @@ class _ChoiceByPilot(Method):
 
     def build(self, K: Matrix, damping: float, settings: Settings) -> Approximation:
         if self.accepted_pilot is not None:
-            return rows.SampledAfterPilot(self.accepted_pilot).build(K, damping, settings)
+            return self.after_pilot(self.accepted_pilot).build(K, damping, settings)
         assert self.layerwise is not None
         return self.layerwise.build(K, damping)

@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, is_device, tensor_cores, tuned
+from gnopt.backend import Array, Indices, is_device, tensor_cores, tuned
 from gnopt.errors import InputError
 from gnopt.matrices.base import without_overflow
 from gnopt.matrices.gram import GramMatrix
@@ -62,6 +62,9 @@ Float32 took a fifth more iterations with μ = 4,000 λ, and three times as many
 
 _LONGEST_INTERVAL = 25
 """A recurrence that stalls never falls far enough, so it is checked after so many iterations anyway."""
+
+_MEASURED_COLUMNS = 16
+"""All columns drift by about the same share, and measuring one costs half an iteration."""
 
 
 class RoughMatrix(cg.DampedMatrix):
@@ -123,6 +126,7 @@ def rough_matrix(K: Any, exact: cg.DampedMatrix, columns: int) -> RoughMatrix | 
 
 
 def iterate(
+    recurrence: Callable[..., Iterator[cg.Step]],
     M: RoughMatrix,
     precondition: Callable[[Array], Array],
     x: Array,
@@ -131,11 +135,11 @@ def iterate(
     targets: Array,
     most_steps: int = 0,
 ) -> Iterator[cg.Step]:
-    """Do as ``cg.iterate`` does for M·x = b, but end early if the recurrence loses its way."""
+    """Run a ``recurrence`` such as ``cg.iterate`` for M·x = b, but end early if it loses its way."""
     largest_energies = np.zeros(len(targets))  # Of rᵀP⁻¹r, since r was replaced.
     interval = 0
     try:
-        for step in cg.iterate(M, precondition, x, residual, targets, most_steps):
+        for step in recurrence(M, precondition, x, residual, targets, most_steps):
             active = step.active
             energies = np.array([*(record.energies for record in step.earlier), step.energies])
             interval += len(energies)
@@ -144,12 +148,13 @@ def iterate(
             lowest_energies = step.energies
             if step.earlier:  # The next chance comes only after another such run.
                 lowest_energies = step.energies * (step.energies / energies.max())
-            is_due = (expected_drifts > _HARMLESS_DRIFT**2 * lowest_energies).any()
-            is_last = (step.norms <= targets[active]).all()
-            if (is_due or interval >= _LONGEST_INTERVAL) and not is_last:
-                drifts = _replace_residuals(M, precondition, step, x, b)
-                M.drift = float(np.sqrt(abs(drifts / largest_energies[active]).max()))
-                if not (drifts <= _LARGEST_DRIFT**2 * step.energies).all():
+            is_unfinished = step.norms > targets[active]  # A block goes on with columns that are finished.
+            is_due = (expected_drifts > _HARMLESS_DRIFT**2 * lowest_energies)[is_unfinished].any()
+            if (is_due or interval >= _LONGEST_INTERVAL) and is_unfinished.any():
+                measured = np.flatnonzero(is_unfinished)[:_MEASURED_COLUMNS]
+                drifts = _replace_residuals(M, precondition, step, x, b, measured)
+                M.drift = float(np.sqrt(abs(drifts / largest_energies[active[measured]]).max()))
+                if not (drifts <= _LARGEST_DRIFT**2 * step.energies[measured]).all():
                     yield step
                     return
                 largest_energies[:] = 0
@@ -161,11 +166,16 @@ def iterate(
 
 
 def _replace_residuals(
-    M: RoughMatrix, precondition: Callable[[Array], Array], step: cg.Step, x: Array, b: Array
+    M: RoughMatrix,
+    precondition: Callable[[Array], Array],
+    step: cg.Step,
+    x: Array,
+    b: Array,
+    measured: Indices,
 ) -> Array:
-    """Write the true residuals into the step. Return eᵀP⁻¹e for the error e of each that they replace."""
+    """Write the true residuals into the step. Return eᵀP⁻¹e for each ``measured`` column's error e."""
     true_residuals = M.residual(b[:, step.active], M.agreed(x[:, step.active]))
-    errors = true_residuals - step.residuals
+    errors = true_residuals[:, measured] - step.residuals[:, measured]
     step.residuals[...] = true_residuals
     step.norms[...] = M.norms(true_residuals)
     return M.dot(errors, precondition(errors))

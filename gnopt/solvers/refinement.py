@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gnopt.backend import Array
+from gnopt.backend import Array, by_columns
 from gnopt.progress import progress_bar
-from gnopt.solvers import cg, mixed_precision
+from gnopt.solvers import block_cg, cg, mixed_precision
 from gnopt.solvers.approximation import Approximation
 from gnopt.solvers.mixed_precision import RoughMatrix
 from gnopt.solvers.switching import Candidate, should_switch
@@ -35,6 +35,7 @@ class Refinement:
 
     ``history`` has the recurrence's worst relative residual at the start and after each iteration.
     If M has a ``rough`` form, the rounds of a suitable preconditioner use that for as long as it serves.
+    So it is with blocks, for many columns.
     """
 
     def __init__(
@@ -50,6 +51,9 @@ class Refinement:
         self._rough = rough
         self._rtol = rtol
         self._max_iterations = max_iterations
+        self._uses_blocks = block_cg.pays(M, b.shape[1])
+        if self._uses_blocks:
+            b = by_columns(b)
 
         # Each column is divided by a power of 2, which is exact, so that no square overflows or underflows.
         peaks = xp.where(b.any(axis=0), abs(b).max(axis=0), 1)
@@ -59,7 +63,7 @@ class Refinement:
         self._b_norms = np.where(norms > 0, norms, 1)
 
         self._x = xp.zeros_like(b)
-        self._residual = self._b.copy()
+        self._residual = self._copied(self._b)
         self._relative_residuals = norms / self._b_norms
         self.history = [self.worst_residual]
 
@@ -80,6 +84,14 @@ class Refinement:
     def solution(self) -> Array:
         return self._x * self._scales
 
+    def scout(self) -> "Refinement | None":
+        """Return a refinement of one mixture of the columns, if they are so many that a trial is dear."""
+        if not self._uses_blocks:
+            return None
+        weights = np.random.default_rng(0).standard_normal(len(self._b_norms)) / self._b_norms
+        mixture = self.M.agreed(self._b @ weights[:, None])
+        return Refinement(self.M, mixture, self._rtol, self._max_iterations, self._rough)
+
     def run(self, P: Approximation, fallback: Candidate | None = None) -> None:
         """Improve x with P until it is finished, or stalls, or the ``fallback`` promises to be quicker."""
         while not self.is_finished:
@@ -92,9 +104,18 @@ class Refinement:
             if wants_switch:
                 return
             if self.worst_residual > _USEFUL_ROUND * residual_before:
-                if rough is None:
+                if rough is not None:
+                    self._rough = None
+                elif self._uses_blocks:
+                    self._uses_blocks = False
+                else:
                     return
-                self._rough = None
+
+    def _copied(self, vectors: Array) -> Array:
+        """A block's products read each column whole. A GPU's recurrence needs rows."""
+        if self._uses_blocks:
+            return vectors.copy(order="F")
+        return vectors.copy()
 
     def _keep_improved_columns(self, x: Array) -> None:
         x = self.M.agreed(x)
@@ -116,8 +137,8 @@ class Refinement:
             patience += _PATIENCE_PER_UNKNOWN * P.shape[0]
 
         # The residual's norm does not fall steadily, so the last iterate need not be the best.
-        x = self._x.copy()
-        best_x = self._x.copy()
+        x = self._copied(self._x)
+        best_x = self._copied(self._x)
         best_residuals = self._relative_residuals.copy()
         progress = [self.worst_residual]
         iterations_without_gain = 0
@@ -153,9 +174,14 @@ class Refinement:
         precondition = P.inverse_for_iterations(is_rough=rough is not None)
         targets = self._targets()
         steps_left = self._max_iterations - self.iterations
+        recurrence = cg.iterate
+        if self._uses_blocks and not P.built_by.is_exact:
+            recurrence = block_cg.iterate
         if rough is None:
-            return cg.iterate(self.M, precondition, x, self._residual, targets, steps_left)
-        return mixed_precision.iterate(rough, precondition, x, self._b, self._residual, targets, steps_left)
+            return recurrence(self.M, precondition, x, self._residual, targets, steps_left)
+        return mixed_precision.iterate(
+            recurrence, rough, precondition, x, self._b, self._residual, targets, steps_left
+        )
 
     def _targets(self) -> Array:
         """Return the ‖r‖ at which each column ends this round. It is infinite for one that has converged."""

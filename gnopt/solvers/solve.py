@@ -152,14 +152,31 @@ def _try_in_turn(refinement: Refinement, candidates: Iterator[Candidate]) -> tup
     while True:
         P = candidate.build(M.K, M.damping)
         fallback = next(candidates, None)
-        iterations_before = refinement.iterations
-        refinement.run(P, fallback)
-        if fallback is None or refinement.is_finished:
-            return P, "; ".join([*failures, candidate.reason])
+        iterations = _failed_trial(refinement, P, fallback)
+        if iterations is None:
+            iterations_before = refinement.iterations
+            refinement.run(P, fallback)
+            if fallback is None or refinement.is_finished:
+                return P, "; ".join([*failures, candidate.reason])
+            iterations = refinement.iterations - iterations_before
 
-        failures.append(f"{P.method} was too slow in {refinement.iterations - iterations_before} iterations")
+        assert fallback is not None
+        failures.append(f"{P.method} was too slow in {iterations} iterations")
         candidate = fallback
         del P  # Free it before the next is built.
+
+
+def _failed_trial(refinement: Refinement, P: Approximation, fallback: Candidate | None) -> int | None:
+    """Return after how many plain iterations one column gave up, if it stood for many and did so."""
+    if fallback is None or not P.built_by.is_identity:
+        return None
+    scout = refinement.scout()
+    if scout is None:
+        return None
+    scout.run(P, fallback)
+    if scout.is_finished:
+        return None
+    return scout.iterations
 
 
 def _require_convergence(solution: Solution, rtol: float, max_iterations: int, K: Matrix) -> None:

@@ -22,10 +22,10 @@ from gnopt.backend import Array, Indices, dots, to_host
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.matrices.base import Matrix
 from gnopt.matrices.whole_jacobian import WholeJacobian
-from gnopt.problems.uncertainty.rotated_rows import RotatedRows
 from gnopt.solvers.approximation import gaussian
 from gnopt.solvers.cholesky import Cholesky
 from gnopt.solvers.factor import Factor
+from gnopt.solvers.rotated_rows import RotatedRows
 from gnopt.solvers.rows import SAMPLED, drawn_rows, weighted_rows
 from gnopt.solvers.woodbury import Woodbury, least_shift
 from gnopt.threads import serial_blas

@@ -9,25 +9,21 @@ from functools import partial
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, eigh, to_host
-from gnopt.curvature.matrix import GaussNewton
-from gnopt.curvature.panel import Panel
+from gnopt.backend import Array, Indices, to_host
 from gnopt.matrices.base import without_overflow
+from gnopt.matrices.gram import GramMatrix
 from gnopt.matrices.rows import Rows
 from gnopt.threads import threaded_map
-
-_MOST_ROWS = 32
-"""With more rows a sample, the eigenvectors take longer than the passes that score the rows."""
 
 
 class RotatedRows:
     """This rank's rows of a float64 K. They are scored on ``rough``, which is K or its twin in float32."""
 
-    def __init__(self, K: GaussNewton, rough: GaussNewton) -> None:
+    def __init__(self, K: GramMatrix, rough: GramMatrix) -> None:
         self._K = K
         self._rough = rough
         with K.comm.together():
-            self._rotations = [_rotations(panel) for panel in K.jacobian.panels]
+            self._rotations = [panel.rotations() for panel in K.jacobian.panels]
         ends = [0, *itertools.accumulate(panel.shape[0] for panel in K.jacobian.panels)]
         self._spans = [slice(start, stop) for start, stop in itertools.pairwise(ends)]
 
@@ -49,15 +45,9 @@ class RotatedRows:
         jobs = []
         for panel, span, rotations in zip(self._K.jacobian.panels, self._spans, self._rotations, strict=True):
             in_panel = indices[(span.start <= indices) & (indices < span.stop)]
+            rows_at = panel.rows
+            if rotations is not None:
+                rows_at = partial(panel.rows, rotations=rotations)
             if len(in_panel):
-                jobs.append(partial(panel.rows, in_panel - span.start, rotations))
+                jobs.append(partial(rows_at, in_panel - span.start))
         return Rows.stack(threaded_map(lambda job: job(), jobs, self._K.xp))
-
-
-def _rotations(panel: Panel) -> Array | None:
-    """Return for each sample the orthogonal matrix whose rows are the eigenvectors of LLᵀ, or None for I."""
-    if not 1 < panel.model.rows_per_sample <= _MOST_ROWS or panel.model.loss.spreads_curvature:
-        return None
-    roots = panel.linearized().rows_of_the_root(slice(None)).transpose(2, 0, 1)
-    _, vectors = eigh(roots @ roots.mT)
-    return vectors.mT
