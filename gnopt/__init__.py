@@ -30,6 +30,7 @@ from gnopt.problems.factorization.saved import load_factors
 from gnopt.problems.least_squares.fit import least_squares
 from gnopt.problems.training import train
 from gnopt.problems.uncertainty.influence import influence
+from gnopt.problems.uncertainty.influences import Influences
 from gnopt.problems.uncertainty.laplace import laplace, load_posterior
 from gnopt.problems.uncertainty.self_influence import self_influence
 from gnopt.progress import show_progress
@@ -53,6 +54,7 @@ __all__ = [
     "DeviceError",
     "FormatError",
     "GnoptError",
+    "Influences",
     "InputError",
     "LayerGrid",
     "Linearization",

@@ -170,6 +170,16 @@ for number, (net, loss) in enumerate(
         gnopt.influence(net, share(X), share(y), X[:2], y[:2], loss=loss, damping=0.1, comm=comm),
         share(effects),
     )
+    for approximation in ("full", "kronecker"):
+        options = {"loss": loss, "damping": 0.1, "approximation": approximation}
+        top = gnopt.influence(net, share(X), share(y), X[:2], y[:2], each=True, top=3, comm=comm, **options)
+        top_alone = gnopt.influence(net, X, y, X[:2], y[:2], each=True, top=3, **options)
+        assert (top.indices == top_alone.indices).all()
+        assert top.error == pytest.approx(top_alone.error, abs=0.01)
+        assert_close(
+            np.asarray(gnopt.self_influence(net, share(X), share(y), comm=comm, **options)),
+            share(np.asarray(gnopt.self_influence(net, X, y, **options))),
+        )
 
     for options in [{"method": "direct"}, {"method": "direct", "batch_size": 60, "weight_decay": 1e-3}]:
         together = gnopt.train(net, share(X), share(y), loss, max_iterations=4, comm=comm, **options)
@@ -188,6 +198,16 @@ for own in (share(np.arange(900)), np.arange(comm.rank, 900, comm.size)):
     assert set(own[estimate.indices]) == set(own) & set(alone.indices)
     assert estimate.error == pytest.approx(alone.error)
     assert_close(estimate[:, :], alone[:, :])
+
+with (  # A block of right-hand sides, with the leading rows.
+    mock.patch("gnopt.solvers.block_cg._LEAST_WORK", 0),
+    mock.patch("gnopt.solvers.auto._exact_candidates", return_value=[]),
+):
+    K = gnopt.gauss_newton(net, share(X), "cross_entropy", comm=comm)
+    b = np.random.default_rng(2).standard_normal((K.shape[0], 9))
+    damped = gnopt.gauss_newton(net, X, "cross_entropy")[:, :] + 1e-4 * np.eye(K.shape[0])
+    for method in ("auto", "cg"):
+        assert_close(damped @ gnopt.solve(K, b, damping=1e-4, method=method, rank=1500).x, b, 1e-5)
 
 with mock.patch("gnopt.solvers.mixed_precision._LEAST_HOST_WORK", 0):  # A solve in float32.
     K = gnopt.gauss_newton(net, share(X), "cross_entropy", comm=comm)

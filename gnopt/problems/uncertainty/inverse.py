@@ -154,7 +154,15 @@ class Inverse:
         factor = self._trusted(tolerance**0.5, wanted=residual_rtol)
         if factor is not None:
             return factor.solve(B)
-        return self._certified(B, tolerance, residual_rtol)[0]
+        if residual_rtol >= 1:
+            return self._certified(B, tolerance)[0]
+
+        x, worst_residual = self._iterated(B, min(residual_rtol, tolerance**0.5 / 10))
+        # So small a residual is often a certificate by its norm alone, which saves a product in float64.
+        energies, squared_norms = DampedMatrix(self.K, self.damping).dots((x, B), (B, B))
+        if (worst_residual**2 * squared_norms / self.damping <= tolerance * energies).all():
+            return x
+        return self._refined(B, x, tolerance)[0]
 
     def drawn(self, count: int, seed: int, tolerance: float) -> Array:
         """Return columns from N(0, (K + λI)⁻¹), each with an error of energy under ``tolerance``."""
@@ -288,18 +296,21 @@ class Inverse:
             return singular
         return None
 
-    def _certified(self, B: Array, tolerance: float, residual_rtol: float = 1.0) -> tuple[Array, Array]:
+    def _certified(self, B: Array, tolerance: float) -> tuple[Array, Array]:
         """Return X and its residual, refined until the energy of each column's error is within bounds."""
-        K = self.K
-        sample = self._sample_for_solves(B.shape[1]) if residual_rtol >= 1 else None
+        sample = self._sample_for_solves(B.shape[1])
         if sample is not None:
             found = solved_by_sample(sample, B, tolerance)
             if found is not None:
                 return found
             self._give_up_sample()
+        x, _ = self._iterated(B, tolerance**0.5 / 10)
+        return self._refined(B, x, tolerance)
 
+    def _refined(self, B: Array, x: Array, tolerance: float) -> tuple[Array, Array]:
+        """Do the same from a first solution x, by ``solve``."""
+        K = self.K
         M = DampedMatrix(K, self.damping)
-        x = self._iterated(B, min(residual_rtol, tolerance**0.5 / 10))
         residual = K.xp.zeros_like(B)
         unsure = np.arange(B.shape[1])
         for _ in range(_REFINEMENTS):
@@ -312,7 +323,7 @@ class Inverse:
                 return x, residual
             # The bound is quadratic in the residual. Aim at half of what it allows.
             reduction = np.sqrt(allowed[unsure] / error_bounds[unsure]).min() / 2
-            x[:, unsure] += self._iterated(residual[:, unsure], max(reduction, _TIGHTEST_REFINEMENT))
+            x[:, unsure] += self._iterated(residual[:, unsure], max(reduction, _TIGHTEST_REFINEMENT))[0]
         raise self._rounding_failure(tolerance)
 
     def _sample_for_solves(self, columns: int) -> RowSample | None:
@@ -341,8 +352,10 @@ class Inverse:
             self.sample = None  # Free it before the next is drawn.
         return row_sample(self.K, self.damping, fewest, most, self.settings.seed, largest_weight)
 
-    def _iterated(self, B: Array, rtol: float) -> Array:
+    def _iterated(self, B: Array, rtol: float) -> tuple[Array, float]:
+        """Return X by ``solve``, and the worst relative residual."""
         pieces = []
+        worst_residual = 0.0
         for part in batches(B.shape[1], ENTRIES_AT_ONCE // len(B)):
             try:
                 solution = solve(
@@ -359,7 +372,8 @@ class Inverse:
             if not solution.preconditioner.built_by.is_identity:
                 self.preconditioner = solution.preconditioner
             pieces.append(solution.x)
-        return self.K.xp.hstack(pieces)
+            worst_residual = max(worst_residual, solution.residual)
+        return self.K.xp.hstack(pieces), worst_residual
 
     def _rounding_failure(self, tolerance: float) -> ConvergenceError:
         return ConvergenceError(

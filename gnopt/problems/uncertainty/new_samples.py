@@ -2,9 +2,7 @@
 
 from typing import Any
 
-import numpy as np
-
-from gnopt.backend import Array, Indices
+from gnopt.backend import Indices
 from gnopt.checks import require_memory
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.errors import InputError
@@ -54,12 +52,3 @@ def output_rows(K: GaussNewton, indices: Indices) -> Rows:
     require_memory(3 * row_bytes * len(indices), f"the gradients of {len(indices):,} outputs", K.xp)
     # The rows of A carry the root of the mean's factor.
     return K.jacobian.rows(indices).scaled(K.xp.full(len(indices), K.objective.model.scale**-0.5))
-
-
-def output_gradients(K: GaussNewton, first: int, stop: int) -> Array:
-    """Return Jᵀ for a run of the samples of a K under the squared loss, of shape (p, samples × outputs)."""
-    outputs = K.objective.model.structure.outputs
-    columns = (stop - first) * outputs
-    # They are held as rows, as a dense array, and once more when scaled.
-    require_memory(3 * 8 * K.shape[0] * columns, f"the gradients of {columns:,} outputs", K.xp)
-    return output_rows(K, np.arange(first * outputs, stop * outputs)).to_dense().T
