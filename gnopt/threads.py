@@ -106,6 +106,8 @@ def threaded_map(function: Callable[[Item], Result], items: Sequence[Item], xp: 
         try:
             work()
         finally:
+            # A thread that has not yet been given a core would find nothing left to do.
+            helpers = [helper for helper in helpers if not helper.cancel()]
             wait(helpers)
     for helper in helpers:
         helper.result()  # This raises the helper's error, if it had one.
