@@ -141,7 +141,7 @@ def _plan_for(graph: Graph, values: Sequence[Array]) -> _Plan | None:
 
 def _description_of_leaves(graph: Graph, values: Sequence[Array]) -> Hashable:
     """Return all that the rules can tell apart besides the operations: numbers, and the types of arrays."""
-    description: list[Hashable] = [*graph.inputs, *graph.outputs, *graph.guards]
+    description: list[object] = [*graph.inputs, *graph.outputs, *graph.guards]
     for slot in graph.inputs:
         description += type(values[slot]), values[slot].dtype
     for value in graph.constants.values():

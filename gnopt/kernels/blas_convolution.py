@@ -53,11 +53,25 @@ def pointwise_backward_data(w: Array, dout: Array, window: Window, out: Array) -
 
 
 @np.errstate(invalid="ignore", over="ignore")
+def pointwise_backward_filter(x: Array, dout: Array, window: Window, out: Array) -> None:
+    """For few images, since it holds a term of dw for each."""
+    terms = timed("product", np.matmul, _by_pixel(dout), _by_pixel(x).mT)
+    np.add.reduce(terms, out=_rows(out))
+
+
+def _by_pixel(images: Array) -> Array:
+    return images.reshape(len(images), images.shape[1], -1)
+
+
+@np.errstate(invalid="ignore", over="ignore")
 def _mix_channels(matrix: Array, images: Array, out: Array) -> None:
     """out[n] = matrix @ images[n], with a column for each pixel."""
-    images = images.reshape(*images.shape[:2], -1)
-    out = out.reshape(*out.shape[:2], -1)
+    images = _by_pixel(images)
+    out = _by_pixel(out)
     threads = useful_threads(len(matrix) * images.size)
+    if threads == 1:
+        timed("product", np.matmul, matrix, images, out)
+        return
     parts: list[tuple[Any, ...]]
     if len(images) >= _EVEN_SHARE * threads:
         parts = [(part,) for part in _cut(len(images), threads)]

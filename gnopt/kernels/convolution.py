@@ -18,12 +18,13 @@ is given the operands in two of these *roles*, and computes the third. This modu
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, is_sparse, namespace
+from gnopt.backend import Array, is_sparse, on_device
 from gnopt.checks import real_array
 from gnopt.errors import InputError
 from gnopt.kernels import blas_convolution, convolution_by_taps, direct_convolution, sparse_convolution
@@ -50,6 +51,10 @@ _FILTERS_PER_OUTPUT = 2
 
 _POINTWISE_PIXELS = 128
 """BLAS packs w again for each image, which an image of fewer pixels does not repay."""
+
+_FEW_IMAGES = 32
+_LITTLE_WORK = 1 << 20
+"""Within these images and multiply-adds, BLAS is done with a 1 × 1 window before the direct kernels begin."""
 
 _FOLDING_COST = 8
 """Adding a tap's sums to the strips, on the way to dx, takes about as long as this many more filters."""
@@ -127,7 +132,7 @@ def convolution_shapes(
 def _shape(operand: Any, stated_shape: Any) -> Any:
     if stated_shape is not None:
         return stated_shape
-    if is_sparse(operand):
+    if type(operand) is np.ndarray or is_sparse(operand):
         return operand.shape
     return np.shape(operand)
 
@@ -136,27 +141,29 @@ def _convolve(
     target: int, given: dict[int, Any], shapes: list[tuple[int, ...]], window: Window, out: Array | None
 ) -> Array:
     """Return the array in the role ``target``, from the operands that are ``given`` in the other two."""
+    dense = {}
     for role, operand in given.items():
         if is_sparse(operand):
             flat_shape = (shapes[role][0], math.prod(shapes[role][1:]))
             require_shape(operand.shape, flat_shape, f"the sparse {_NAMES[role]}")
         else:
-            require_shape(np.shape(operand), shapes[role], _NAMES[role])
+            require_shape(_shape(operand, None), shapes[role], _NAMES[role])
+            dense[_NAMES[role]] = operand
 
-    given = {role: as_array(operand, _NAMES[role]) for role, operand in given.items()}
-    is_on_host = namespace(*given.values()) is np
-    sparse_role = _role_to_keep_sparse(given) if is_on_host else None
-    if sparse_role is not None:
-        return _convolve_sparse(target, sparse_role, given, shapes, window, out)
+    if len(dense) < len(given):
+        given = {role: as_array(operand, _NAMES[role]) for role, operand in given.items()}
+        sparse_role = None if on_device(*given.values()) else _role_to_keep_sparse(given)
+        if sparse_role is not None:
+            return _convolve_sparse(target, sparse_role, given, shapes, window, out)
+        dense = {_NAMES[role]: _dense(operand, shapes[role]) for role, operand in given.items()}
 
-    dense = {_NAMES[role]: _dense(operand, shapes[role]) for role, operand in given.items()}
     first, second = floats(**dense)
     out = result_buffer(out, shapes[target], first, second)
     add_to_statistics("dense_calls", 1)
     if first.size == 0 or second.size == 0 or out.size == 0:
         out[...] = 0
-    elif is_on_host:
-        _route_on_host(target, shapes, window)(first, second, window, out)
+    elif not on_device(out):
+        _route_on_host(target, shapes[X][0], shapes[W], window)(first, second, window, out)
         if _may_have_spread_nan(target, first, second, out):
             _route_in(convolution_by_taps, target)(first, second, window, out)
     else:
@@ -206,10 +213,10 @@ def _convolve_sparse(
     return out
 
 
-def _route_on_host(target: int, shapes: list[tuple[int, ...]], window: Window) -> Route:
+@lru_cache(maxsize=256)
+def _route_on_host(target: int, images: int, w_shape: tuple[int, ...], window: Window) -> Route:
     """Return the quickest way to the array in the role ``target``."""
-    images = shapes[X][0]
-    filters, channels = shapes[W][:2]
+    filters, channels = w_shape[:2]
     pixels = math.prod(window.image)
     outputs = math.prod(window.output)
     has_stride = window.stride != (1, 1)
@@ -222,7 +229,10 @@ def _route_on_host(target: int, shapes: list[tuple[int, ...]], window: Window) -
         }[target]
 
     is_pointwise = window.size == (1, 1) and window.padding == (0, 0) and pixels == outputs
-    if is_pointwise and pixels >= _POINTWISE_PIXELS:
+    is_small = images <= _FEW_IMAGES and images * pixels * channels * filters <= _LITTLE_WORK
+    if is_pointwise and is_small and target == W:
+        return blas_convolution.pointwise_backward_filter
+    if is_pointwise and (is_small or pixels >= _POINTWISE_PIXELS):
         # For a sum of one term, NumPy's own loop takes the place of BLAS, and is 3 times slower than ours.
         if target == DOUT and channels > 1:
             return blas_convolution.pointwise_forward
@@ -259,6 +269,14 @@ def _may_have_spread_nan(target: int, first: Array, second: Array, out: Array) -
 
     Only w meets those on the way to y or dx. Either the cause or the result shows it, so the smaller is read.
     """
-    causes = {DOUT: [second], X: [first], W: [first, second]}[target]
-    suspects = min(causes, [out], key=lambda arrays: sum(array.size for array in arrays))
-    return not all(np.isfinite(array).all() for array in suspects)
+    if target == W:
+        if first.size + second.size < out.size:
+            return _is_not_finite(first) or _is_not_finite(second)
+        return _is_not_finite(out)
+    w = second if target == DOUT else first
+    return _is_not_finite(w if w.size <= out.size else out)
+
+
+def _is_not_finite(array: Array) -> bool:
+    finite_entries = int(np.count_nonzero(np.isfinite(array)))  # On few, ``all`` takes twice as long.
+    return finite_entries < array.size

@@ -42,7 +42,7 @@ class Plan(NamedTuple):
 
 def useful_threads(work: int) -> int:
     """Return how many threads a job of this many multiply-adds should use."""
-    if on_one_thread():
+    if work < _THREADED_WORK or on_one_thread():
         return 1
     return min(thread_count(), 1 + work // _THREADED_WORK)
 
@@ -62,6 +62,7 @@ def _shares(whole: Part, axes: tuple[str, ...], window: Window, threads: int) ->
     return min(candidates, key=lambda shares: max(_cost(share, window) for share in shares))
 
 
+@lru_cache(maxsize=256)
 def _cost(part: Part, window: Window) -> int:
     """Return the time that a part takes, counted in multiply-adds."""
     images, rows, channels, filters = (stop - start for start, stop in part)

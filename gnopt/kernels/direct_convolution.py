@@ -9,7 +9,9 @@
 Each has one term for each output and tap, whatever the stride. ``convolution_plan`` cuts up the work.
 """
 
+import threading
 import time
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +41,9 @@ _AXES_TO_SHARE = {
     X: ("images", "channels"),
 }
 """No two threads may write one entry of y or dx, and the windows of neighbouring rows overlap in dx."""
+
+_KEPT_BUFFERS = 16
+"""Allocating them takes as long as a small convolution. This many serve a small network's layers."""
 
 
 class Buffers(NamedTuple):
@@ -87,9 +92,10 @@ def _convolve(target: int, x: Array, w: Array, dout: Array, window: Window) -> N
     # The jobs are made ready here, since threads that ran Python would keep one another waiting.
     jobs = []
     for share, result in zip(shares, results, strict=True):
-        *sizes, filters = (stop - start for start, stop in share)
+        *sizes, filters = [stop - start for start, stop in share]
         plan = plan_share(tuple(sizes), w.shape, window, out.dtype)
-        jobs.append((target, *operands, result.reshape(-1), plan, share, _buffers(plan, filters, out.dtype)))
+        buffers = _buffers(plan, filters, out.dtype, may_reuse=len(shares) == 1)
+        jobs.append((target, *operands, result.ravel(), plan, share, buffers))
     threaded_map(_run, jobs)
 
     for result in results:
@@ -113,14 +119,27 @@ def _read_only(array: Array) -> Array:
     return view
 
 
-def _buffers(plan: Plan, filters: int, dtype: np.dtype) -> Buffers:
+def _buffers(plan: Plan, filters: int, dtype: np.dtype, may_reuse: bool) -> Buffers:
+    """Return the memory for a share. It may be reused only if the calling thread will do the work itself."""
     layout = plan.layout
     strips = plan.channels * strips_of_a_channel(layout.window)
+    sizes = (strips, filters, len(layout.taps), layout.pitch)
+    if may_reuse:
+        return _kept_buffers(sizes, dtype, threading.get_ident())
+    return _new_buffers(*sizes, dtype)
+
+
+@lru_cache(maxsize=_KEPT_BUFFERS)
+def _kept_buffers(sizes: tuple[int, int, int, int], dtype: np.dtype, thread: int) -> Buffers:
+    return _new_buffers(*sizes, dtype)
+
+
+def _new_buffers(strips: int, filters: int, taps: int, pitch: int, dtype: np.dtype) -> Buffers:
     return Buffers(
-        strips=aligned_empty((strips * layout.pitch,), dtype),
-        lines=aligned_empty((filters * layout.pitch,), dtype),
-        filters=np.arange(0, filters * layout.pitch, layout.pitch),
-        weights=weight_buffer(max(filters, len(layout.taps)), dtype),
+        strips=aligned_empty((strips * pitch,), dtype),
+        lines=aligned_empty((filters * pitch,), dtype),
+        filters=np.arange(0, filters * pitch, pitch),
+        weights=weight_buffer(max(filters, taps), dtype),
     )
 
 

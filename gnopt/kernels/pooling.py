@@ -5,25 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, batches, namespace
+from gnopt.backend import Array, namespace, on_device
 from gnopt.errors import InputError
+from gnopt.kernels import averaging
 from gnopt.kernels.compiling import kernel, subroutine
 from gnopt.kernels.convolution import conv2d, conv2d_backward_data
 from gnopt.kernels.cuda import images as cuda
 from gnopt.kernels.windows import (
     Pair,
+    Pairs,
     Window,
     floats,
+    for_each_plane,
     four_axes,
     require_shape,
     result_buffer,
     traceable,
     window_over,
 )
-from gnopt.threads import threaded_map
-
-_PIXELS_PER_TASK = 1 << 19
-"""Enough work to repay handing it to a thread."""
 
 
 @traceable
@@ -66,8 +65,11 @@ def avg_pool(x: Any, window: Any, stride: Any = None, padding: Any = 0, *, out: 
     (x,) = floats(x=x)
     shape, geometry = pooled(x.shape, window, stride, padding)
     out = result_buffer(out, shape, x)
-    box = box_filter(geometry, x.dtype)
-    conv2d(as_planes(x), box, geometry.stride, geometry.padding, out=as_planes(out))
+    if on_device(x):
+        box = box_filter(geometry, x.dtype)
+        conv2d(as_planes(x), box, geometry.stride, geometry.padding, out=as_planes(out))
+    else:
+        for_each_plane(averaging.take_means, shape[0] * shape[1], geometry, x, out)
     return out
 
 
@@ -80,9 +82,12 @@ def avg_pool_backward(
     shape, geometry = pooled(x_shape, window, stride, padding)
     require_shape(dout.shape, shape, "dout")
     out = result_buffer(out, tuple(x_shape), dout)
-    box = box_filter(geometry, dout.dtype)
-    planes = as_planes(out)
-    conv2d_backward_data(box, as_planes(dout), planes.shape, geometry.stride, geometry.padding, out=planes)
+    if on_device(dout):
+        box = box_filter(geometry, dout.dtype)
+        dx = as_planes(out)
+        conv2d_backward_data(box, as_planes(dout), dx.shape, geometry.stride, geometry.padding, out=dx)
+    else:
+        for_each_plane(averaging.share_out, shape[0] * shape[1], geometry, dout, out)
     return out
 
 
@@ -117,32 +122,25 @@ def _find_maxima(
 
     If there is a ``dx``, then ``outputs`` is read instead: each entry is added to dx at its window's maximum.
     """
-    if namespace(x) is not np:
+    if on_device(x):
         cuda.find_maxima(x, window, outputs, positions, dx)
-        return
-    flat_dx = None if dx is None else dx.reshape(-1)
-
-    def work(part: slice) -> None:
-        _scan_windows(x.reshape(-1), part.start, part.stop, window, outputs.reshape(-1), positions, flat_dx)
-
-    planes = math.prod(x.shape[:2])
-    threaded_map(work, batches(planes, _PIXELS_PER_TASK // math.prod(window.image)))
+    else:
+        for_each_plane(_scan_windows, x.shape[0] * x.shape[1], window, x, outputs, positions, dx)
 
 
 @kernel()
 def _scan_windows(
-    x: Array, first: int, stop: int, window: Window, outputs: Array, positions: Array | None, dx: Array | None
+    first: int, stop: int, window: Pairs, x: Array, outputs: Array, positions: Array | None, dx: Array | None
 ) -> None:
     """``_find_maxima`` for a range of planes, with flat arrays."""
-    height, width = window.image
-    rows, cols = window.output
+    (height, width), (tall, wide), (down, across), padding, (rows, cols) = window
     for plane in range(first, stop):
         for p in range(rows):
-            top = p * window.stride[0] - window.padding[0]
-            bottom = min(top + window.size[0], height)
+            top = p * down - padding[0]
+            bottom = min(top + tall, height)
             for q in range(cols):
-                left = q * window.stride[1] - window.padding[1]
-                right = min(left + window.size[1], width)
+                left = q * across - padding[1]
+                right = min(left + wide, width)
                 corner = (plane * height + max(top, 0)) * width + max(left, 0)
                 size = (bottom - max(top, 0), right - max(left, 0))
                 largest = _largest(x, corner, size, width)

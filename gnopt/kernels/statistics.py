@@ -42,6 +42,8 @@ def add_to_statistics(field: str, amount: float) -> None:
 
 def timed(phase: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """Return the function's result, and count its time under ``"im2col"`` or ``"product"``."""
+    if not _LISTENERS:
+        return function(*arguments)
     start = time.perf_counter()
     result = function(*arguments)
     add_to_statistics(f"{phase}_seconds", time.perf_counter() - start)

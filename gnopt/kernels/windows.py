@@ -1,17 +1,27 @@
 """The geometry of a window that slides over N × C × H × W images, and the checks on a kernel's arguments."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from gnopt.backend import Array, namespace
+from gnopt.backend import USUAL_HOST_TYPES, Array, batches, namespace
 from gnopt.checks import real_array, whole_number, working_dtype
 from gnopt.errors import InputError
+from gnopt.threads import threaded_map
 
 Pair = tuple[int, int]
 """A number for the vertical axis, and one for the horizontal."""
+
+Pairs = tuple[Pair, ...]
+"""The fields of a ``Window``. Numba takes a plain tuple in a fraction of the time that a named one needs."""
+
+_PIXELS_PER_TASK = 1 << 19
+"""Enough work to repay handing it to a thread."""
+
+_FLOATS = (np.dtype(np.float32), np.dtype(np.float64))
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -33,7 +43,7 @@ class Window(NamedTuple):
         """With one output along an axis, its stride means nothing, and a long one only slows a kernel."""
         down = self.stride[0] if self.output[0] > 1 else 1
         across = self.stride[1] if self.output[1] > 1 else 1
-        return self._replace(stride=(down, across))
+        return Window(self.image, self.size, (down, across), self.padding, self.output)
 
 
 def window_over(image: Any, size: Any, stride: Any, padding: Any) -> Window:
@@ -52,10 +62,24 @@ def window_over(image: Any, size: Any, stride: Any, padding: Any) -> Window:
     return Window((height, width), size, stride, padding, output)
 
 
+def for_each_plane(kernel: Callable[..., None], planes: int, window: Window, *arrays: Array | None) -> None:
+    """Share the channels of all the images between threads, as ``kernel(first, stop, window, *arrays)``.
+
+    The kernel is given the window as ``Pairs``, and the arrays flattened.
+    """
+    arguments = [tuple(window), *[array if array is None else array.ravel() for array in arrays]]
+    most = _PIXELS_PER_TASK // max(math.prod(window.image), 1)
+    if planes <= most:
+        kernel(0, planes, *arguments)
+    else:
+        threaded_map(lambda part: kernel(part.start, part.stop, *arguments), batches(planes, most))
+
+
 def pair(value: Any, name: str, minimum: int = 1) -> Pair:
     """Return two checked integers, from two or from one."""
-    if not isinstance(value, tuple | list):
-        value = (value, value)
+    if not isinstance(value, (tuple, list)):
+        number = whole_number(value, name, minimum)
+        return number, number
     if len(value) != 2:
         raise InputError(f"{name} must be one integer or two, not {value!r}")
     return whole_number(value[0], name, minimum), whole_number(value[1], name, minimum)
@@ -83,11 +107,22 @@ def floats(xp: Any = np, /, **arrays: Any) -> list[Array]:
 
     They are on the device if ``xp`` or any one of them is.
     """
+    given = list(arrays.values())
+    if xp is np and _are_ready(given):
+        return given
     checked = [real_array(array, name) for name, array in arrays.items()]
     if xp is np:
         xp = namespace(*checked)
     dtype = np.result_type(*(working_dtype(array.dtype) for array in checked))
     return [xp.asarray(array, dtype, order="C") for array in checked]
+
+
+def _are_ready(arrays: list[Any]) -> bool:
+    """Return whether ``floats`` would change nothing, which is usual, and quicker to see than to find out."""
+    for array in arrays:
+        if type(array) is not np.ndarray or not array.flags.c_contiguous or array.dtype != arrays[0].dtype:
+            return False
+    return arrays[0].dtype in _FLOATS
 
 
 def result_buffer(out: Array | None, shape: tuple[int, ...], *operands: Array) -> Array:
@@ -113,7 +148,7 @@ def traceable(function: Callable[Arguments, Result]) -> Callable[Arguments, Resu
         arguments: tuple[Any, ...] = (*args, *kwargs.values())
         for argument in arguments:
             # Autodiff imports the kernels, so its tracers are known here only by this method.
-            if hasattr(type(argument), "place"):
+            if type(argument) not in USUAL_HOST_TYPES and hasattr(type(argument), "place"):
                 return argument.__array_function__(dispatch, (type(argument),), args, kwargs)
         return function(*args, **kwargs)
 

@@ -2,6 +2,7 @@
 
 import re
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -151,6 +152,7 @@ def test_any_way_of_cutting_the_work(geometry, counts, dtype, threads, line_byte
     [
         pytest.param((2, 5, 7), ((12, 13), (1, 1), 1, 0), id="pointwise, few images"),
         pytest.param((13, 5, 7), ((12, 13), (1, 1), 1, 0), id="pointwise, many images"),
+        pytest.param((40, 5, 7), ((12, 13), (1, 1), 1, 0), id="pointwise, too many images to keep terms"),
         pytest.param((2, 5, 1), ((12, 13), (1, 1), 1, 0), id="pointwise, one filter"),
         pytest.param((5, 3, 4), ((4, 6), (4, 6), 2, 0), id="whole image"),
         pytest.param((2, 7, 30), ((5, 4), (3, 2), (2, 3), (1, 0)), id="few outputs"),
@@ -165,6 +167,28 @@ def test_each_route(counts, geometry, dtype, threads, monkeypatch):
     for module in (convolution_plan, blas_convolution):
         monkeypatch.setattr(module, "useful_threads", lambda work: threads)
     assert_agree_with_im2col(counts, geometry, dtype)
+
+
+@settings(max_examples=60)
+@given(axes(), st.sampled_from([1, 10**6]))
+def test_patches_against_a_naive_loop(geometry, pixels_per_task):
+    image, size, *steps = geometry
+    places, output = taps(*geometry)
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((2, 3, *image))
+    given_cols = rng.standard_normal((2, 3, *size, *output))
+    cols = np.zeros_like(given_cols)
+    folded = np.zeros_like(x)
+    for p, q, r, s, h, v in places:
+        cols[:, :, r, s, p, q] = x[:, :, h, v]
+        folded[:, :, h, v] += given_cols[:, :, r, s, p, q]
+    shape = (2, -1, np.prod(output))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gnopt.kernels.windows._PIXELS_PER_TASK", pixels_per_task)
+        found = kernels.im2col(x, size, *steps, out=np.full_like(cols.reshape(shape), np.nan))
+        np.testing.assert_array_equal(found, cols.reshape(shape))
+        found = kernels.col2im(given_cols.reshape(shape), x.shape, size, *steps, out=np.full_like(x, np.nan))
+        assert_close(found, folded)
 
 
 @settings(max_examples=60)
@@ -183,9 +207,9 @@ def test_pooling_against_a_naive_loop(geometry):
         to_largest[..., h, v] += wins * dout[..., p, q]
         waiting[..., p, q] &= ~wins
     assert_close(kernels.max_pool(x, *window), largest)
-    assert_close(kernels.avg_pool(x, *window), mean)
     assert_close(kernels.max_pool_backward(x, dout, *window), to_largest)
-    assert_close(kernels.avg_pool_backward(dout, x.shape, *window), to_all)
+    assert_close(kernels.avg_pool(x, *window, out=np.full_like(dout, np.nan)), mean)
+    assert_close(kernels.avg_pool_backward(dout, x.shape, *window, out=np.full_like(x, np.nan)), to_all)
 
 
 @settings(max_examples=60)
@@ -248,6 +272,14 @@ def test_scratch_memory_does_not_grow_with_the_batch(rng):
     tracemalloc.stop()
     assert peak < 1e6 * gnopt.threads.thread_count()
     assert np.vdot(dw, w) == pytest.approx(np.vdot(out, out))
+
+
+def test_threads_do_not_share_their_scratch_memory(rng):
+    w = rng.standard_normal((8, 4, 3, 3))
+    batches = list(rng.standard_normal((40, 16, 4, 20, 20)))
+    expected = [kernels.conv2d(x, w) for x in batches]
+    with ThreadPoolExecutor(4) as pool:
+        np.testing.assert_array_equal(list(pool.map(lambda x: kernels.conv2d(x, w), batches)), expected)
 
 
 def test_read_only_operands():

@@ -49,7 +49,9 @@ def elementwise(name: str, compute: Callable[..., Array], *partials: Partial) ->
 
 def _pointwise(name: str, compute: Callable[..., Array], *partials: Partial) -> Primitive:
     """Return the same for a ``compute`` that holds no arrays, and so may see its operands transposed."""
-    return elementwise(name, keeps_layout(compute), *partials)
+    primitive = elementwise(name, keeps_layout(compute), *partials)
+    primitive.on_host = compute
+    return primitive
 
 
 def _ufunc(name: str, *partials: Partial) -> Primitive:
@@ -72,7 +74,7 @@ def _allow_complex(*primitives: Primitive) -> None:
 # Values and partial derivatives that take more than a line
 
 
-def _scale(a: Array, b: Array) -> Array:
+def _scale(a: Array, b: Any) -> Array:
     xp = namespace(a, b)
     if getattr(a, "size", 1) == 0:  # Every tangent is recorded with no directions.
         return xp.multiply(a, b)
