@@ -31,7 +31,6 @@ from gnopt.parallel import Communicator, communicator
 from gnopt.sources.checks import require_consistent, require_factors_on_samples
 from gnopt.sources.losses import EXAMINED_SAMPLES, Example, fitted_loss, targets_for
 from gnopt.sources.network import NetworkSource
-from gnopt.threads import threaded_map
 
 _UNKNOWN_COST = 200
 """The multiply-adds that a product with a user's function's Hessian is guessed to take, for each entry."""
@@ -126,6 +125,7 @@ def fisher(
     return GaussNewton(sampled(objective, draws, seed))
 
 
+@limited_by("memory_budget")
 def make_objective(
     net: Any,
     X: Any,
@@ -136,15 +136,19 @@ def make_objective(
     sample_weights: Any = None,
     comm: Any = None,
     memory_budget: int | None = None,
+    checks_outputs: bool = True,
 ) -> Objective:
-    """Return the objective for the arguments of ``gauss_newton``, on a snapshot of them. Collective."""
+    """Return the objective for the arguments of ``gauss_newton``, on a snapshot of them. Collective.
+
+    Unless it ``checks_outputs``, the model is not run on all the samples to see that those are finite.
+    """
     ranks = communicator(comm)
     one_of(reduction, ("mean", "sum"), "reduction")
     if is_module(net):
         from gnopt.sources.pytorch.objective import module_objective  # It imports PyTorch.
 
         weights_for = partial(_checked_weights, sample_weights)
-        return module_objective(net, X, y, loss, reduction, weights_for, ranks, memory_budget)
+        return module_objective(net, X, y, loss, reduction, weights_for, ranks, memory_budget, checks_outputs)
 
     with ranks.together():
         X = _checked_inputs(X, net)
@@ -178,25 +182,31 @@ def make_objective(
     sample_count = _sample_count(data, ranks)
     model = model.reduced(reduction, ranks.total(count), sample_count)
     objective = Objective(model, data, sample_count, ranks, memory_budget)
-    with ranks.together():
-        panels = objective.jacobian.panels
-        if not all(threaded_map(lambda panel: bool(xp.isfinite(panel.outputs()).all()), panels, xp)):
-            raise InputError(f"the network's outputs on X are not all finite in {model.dtype}")
+    if checks_outputs:
+        objective.check_outputs()
     return objective
 
 
 def on_other_samples(
-    objective: Objective, X: Any, y: Any, loss: Loss, comm: Any, memory_budget: int
+    objective: Objective,
+    X: Any,
+    y: Any,
+    loss: Loss,
+    comm: Any,
+    memory_budget: int,
+    checks_outputs: bool = True,
 ) -> Objective:
     """Return the mean loss of the objective's model on other samples. Collective."""
     source = objective.model.source
     if not objective.is_of_module:
-        return make_objective(source.model, X, y, loss, comm=comm, memory_budget=memory_budget)
+        return make_objective(
+            source.model, X, y, loss, comm=comm, memory_budget=memory_budget, checks_outputs=checks_outputs
+        )
     from gnopt.sources.pytorch.objective import module_objective  # It imports PyTorch.
 
     # It keeps no graphs, since the objective's own may take much of the memory already.
     no_weights = partial(_checked_weights, None)
-    return module_objective(source, X, y, loss, "mean", no_weights, communicator(comm), 0)
+    return module_objective(source, X, y, loss, "mean", no_weights, communicator(comm), 0, checks_outputs)
 
 
 def is_module(model: Any) -> bool:

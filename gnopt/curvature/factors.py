@@ -19,10 +19,12 @@ and its input is 1. So the same formulas serve for every group of ``Structure.gr
 """
 
 from collections.abc import Container, Iterator
+from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, batches, dots
+from gnopt.backend import Array, Indices, batches, dots, namespace
+from gnopt.curvature.grid_rows import GridRows
 from gnopt.curvature.model import LinearizedBatch
 from gnopt.curvature.selection import Selection
 from gnopt.curvature.shared_weights import summed_over_uses
@@ -78,6 +80,15 @@ class Factors:
         """Return the selected columns of A, in factored form."""
         sensitivities = self.sensitivities(selection.group, selection.units)
         return Columns(sensitivities, self.inputs(selection.group, selection.inputs), selection.starts)
+
+    def all_sensitivities(self, group: int) -> Array:
+        """Return G for all of a group's units, shaped (c, samples, units)."""
+        if self.structure.is_plain(group):
+            return self._kept_for_layer(group).swapaxes(1, 2)
+        if group < len(self.structure.layers):
+            whole = self._grid_rows(group).whole()
+            return whole.reshape(*whole.shape[:2], -1).swapaxes(0, 1)
+        return self._kept_for_units(group, np.arange(self.structure.free_count)).transpose(1, 2, 0)
 
     # Entries
 
@@ -135,25 +146,23 @@ class Factors:
     # Forms of one layer's block
 
     def kronecker_factors(self, layer: int) -> KroneckerFactors:
-        """Return the second moments of a layer's sensitivities and of its inputs.
+        """Return the second moments of a layer's sensitivities and of its inputs, in float64.
 
-        For a shared layer they are Σ DDᵀ and Σ DᵀD, where D is a row of A shaped like the layer's grid.
+        In float32 their eigenvectors would mix all directions below 10⁻⁷ of the largest.
         """
-        if self.structure.is_plain(layer):
-            inputs = self.inputs(layer)
-            return KroneckerFactors(self._second_moment(layer), inputs @ inputs.T)
-        left, right = self._rows_as_grids(layer)
-        of_outputs = self.xp.tensordot(left, right, [(0, 2), (0, 2)])
-        of_inputs = self.xp.tensordot(left, right, [(0, 1), (0, 1)])
-        return KroneckerFactors(of_outputs, of_inputs)
+        if not self.structure.is_plain(layer):
+            return self._shared_moments(layer)
+        inputs = self._all_inputs(layer, np.float64)
+        return KroneckerFactors(self._second_moment(layer), inputs @ inputs.T)
 
     def kronecker_diagonal(self, layer: int, basis: KroneckerFactors) -> Array:
         """Return the diagonal of the layer's block of AᵀA in the basis ``outputs ⊗ inputs``."""
-        if self.structure.is_plain(layer):
-            rotated_inputs = self.inputs(layer).T @ basis.inputs
-            return self.squared_sensitivities(layer, basis.outputs) @ rotated_inputs**2
-        left, right = (basis.outputs.T @ grids @ basis.inputs for grids in self._rows_as_grids(layer))
-        return (left * right).sum(axis=0)
+        if not self.structure.is_plain(layer):
+            rotated = self._grid_rows(layer).rotated(*basis)
+            return self.xp.einsum("cnij,cnij->ij", *self._sides(rotated.swapaxes(0, 1)))
+        squares = basis.inputs.T @ self._all_inputs(layer, self.model.dtype)
+        squares *= squares
+        return self.squared_sensitivities(layer, basis.outputs) @ squares.T
 
     def add_unit_blocks(self, out: Array, layer: int) -> None:
         """Add each unit's block of AᵀA to ``out``, which has shape (units, inputs, inputs)."""
@@ -183,17 +192,38 @@ class Factors:
 
     def _second_moment(self, layer: int) -> Array:
         units = self.structure.layers[layer].units
-        moment = self.xp.zeros((units, units), self.model.dtype)
-        for left, right in zip(*self._sides(self._kept_for_layer(layer)), strict=True):
+        moment = self.xp.zeros((units, units))
+        for left, right in zip(*self._sides(_in_float64(self._kept_for_layer(layer))), strict=True):
             moment += left @ right.T
         return moment
 
+    def _shared_moments(self, layer: int) -> KroneckerFactors:
+        return KroneckerFactors(*self._grid_rows(layer).moments(_in_float64))
+
     def _rows_as_grids(self, layer: int) -> tuple[Array, Array]:
         """Return the two sides of all of a shared layer's columns, each shaped (rows, units, inputs)."""
-        grid = self.structure.layers[layer].grid
-        columns = self._kept_for_units(layer, np.arange(grid.size))
-        left, right = self._sides(columns.transpose(1, 2, 0))
-        return left.reshape(-1, *grid.shape), right.reshape(-1, *grid.shape)
+        shape = self.structure.layers[layer].shape
+        left, right = self._sides(self._grid_rows(layer).whole().swapaxes(0, 1))
+        return left.reshape(-1, *shape), right.reshape(-1, *shape)
+
+    def _grid_rows(self, layer: int) -> GridRows:
+        """Return all that is kept for a shared layer, with its inputs."""
+        grid = self.structure.layers[layer]
+        if grid.is_entrywise:
+            columns = self._kept_for_units(layer, np.arange(grid.size))
+            return GridRows(columns.T.reshape(self.linearized.samples, -1, *grid.shape))
+        inputs = self.linearized.linearization.layer_inputs(layer).swapaxes(1, 2)
+        if grid.shape[1] > grid.features:
+            inputs = self.xp.concatenate([inputs, self.xp.ones_like(inputs[:, :1])], axis=1)
+        return GridRows(self._kept[layer].transpose(1, 0, 3, 2), inputs)
+
+    def _all_inputs(self, layer: int, dtype: Any) -> Array:
+        """Return a plain layer's ``inputs`` in this dtype, from one copy."""
+        features = self._features(layer)
+        inputs = self.xp.empty((self.structure.layers[layer].shape[1], self.linearized.samples), dtype)
+        inputs[: len(features)] = features
+        inputs[len(features) :] = 1
+        return inputs
 
     def _features(self, layer: int) -> Array:
         """Return a view of a plain layer's inputs, without the bias's, shaped (features, samples)."""
@@ -223,6 +253,10 @@ class Factors:
             tangents = self.linearized.push_forward(directions)
             pieces.append(self.xp.einsum("con,kon->kcn", self._seeds, tangents))
         return self.xp.concatenate(pieces)
+
+
+def _in_float64(array: Array) -> Array:
+    return namespace(array).ascontiguousarray(array, np.float64)
 
 
 def pairs_of_groups(rows: list[Selection], cols: list[Selection]) -> Iterator[tuple[int, int]]:

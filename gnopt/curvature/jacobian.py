@@ -15,6 +15,7 @@ from gnopt.curvature.kept.store import KeptRuns
 from gnopt.curvature.model import Model
 from gnopt.curvature.panel import Panel
 from gnopt.curvature.selection import SortedBlocks
+from gnopt.curvature.sketch import input_hashes
 from gnopt.curvature.snapshot import copy_for
 from gnopt.kernels.cuda import gram as cuda
 from gnopt.matrices.base import Costs, Request, unit_columns
@@ -38,6 +39,9 @@ _GATHERING_COST = 100
 
 _COLUMNS_FOR_A_THREAD = 16
 """With so many, it hardly matters that each thread has to linearise a batch that is not kept."""
+
+_LEAST_SKETCH_SAVING = 50_000
+"""Hashing a sample takes as long as about so many multiply-adds, which a sketch must save."""
 
 _FEW_INDICES = 256
 _FEW_PARTS = 4
@@ -246,26 +250,46 @@ class ModelJacobian(StackedJacobian[Panel]):
     def kronecker_grids(self) -> list[Indices]:
         return [layer.grid for layer in self.model.structure.layers]
 
-    def kronecker_factors(self) -> list[KroneckerFactors]:
-        grids = self.kronecker_grids()
+    def gains_from_a_sketch(self) -> bool:
+        of_moments = sum(units**2 for units, _ in self.kronecker_shapes())
+        saved = (self.most_rows - 1) * (of_moments + self._reverse_work())
+        return self.model.wide_head is None and saved > _LEAST_SKETCH_SAVING
 
-        def add_terms(sums: list[Array], factors: Factors) -> None:
-            for layer in range(len(grids)):
-                terms = factors.kronecker_factors(layer)
-                sums[2 * layer] += terms.outputs
-                sums[2 * layer + 1] += terms.inputs
+    def _reverse_work(self) -> float:
+        """Return roughly the multiply-adds of a reverse pass for one sample."""
+        return sum(layer.uses * layer.size for layer in self.model.structure.layers)
 
-        shapes = [(side, side) for grid in grids for side in grid.shape]
-        sums = self._sum_over_samples(add_terms, shapes, whole_layers=True)
+    def sample_hashes(self) -> Array:
+        return np.concatenate([np.zeros(0, np.uint64), *map(input_hashes, self.data)])
+
+    def kronecker_factors(self, draws: int | None = None) -> list[KroneckerFactors]:
+        shapes = self.kronecker_shapes()
+
+        def add_panel(sums: list[Array], panel: Panel) -> None:
+            for factors in panel.factors_for_one_use(draws):
+                for layer in range(len(shapes)):
+                    terms = factors.kronecker_factors(layer)
+                    sums[2 * layer] += terms.outputs
+                    sums[2 * layer + 1] += terms.inputs
+
+        def zeros() -> list[Array]:
+            return [self.xp.zeros((side, side)) for shape in shapes for side in shape]
+
+        sums = threaded_accumulate(add_panel, self.panels, zeros, self.xp)
         return list(map(KroneckerFactors, sums[::2], sums[1::2]))
 
     def kronecker_diagonals(self, bases: Sequence[KroneckerFactors]) -> list[Array]:
-        def add_terms(sums: list[Array], factors: Factors) -> None:
-            for layer, basis in enumerate(bases):
-                sums[layer] += factors.kronecker_diagonal(layer, basis)
+        bases = [basis.astype(self.dtype) for basis in bases]
 
-        shapes = [grid.shape for grid in self.kronecker_grids()]
-        return self._sum_over_samples(add_terms, shapes, whole_layers=True)
+        def add_panel(sums: list[Array], panel: Panel) -> None:
+            for factors in panel.factors_for_one_use():
+                for layer, basis in enumerate(bases):
+                    sums[layer] += factors.kronecker_diagonal(layer, basis)
+
+        def zeros() -> list[Array]:
+            return [self.xp.zeros(shape) for shape in self.kronecker_shapes()]
+
+        return threaded_accumulate(add_panel, self.panels, zeros, self.xp)
 
     def unit_blocks(self) -> list[Array]:
         def add_terms(sums: list[Array], factors: Factors) -> None:

@@ -76,6 +76,16 @@ class Objective:
         if not self.has_targets:
             raise InputError(f"{reason}; give y, or data that hold the labels")
 
+    def check_outputs(self) -> None:
+        """Refuse samples whose outputs are not finite. The pass is kept, as far as the budget allows."""
+
+        def term(panel: Panel, batch: Batch) -> Array:
+            if not self.model.xp.isfinite(panel.outputs()).all():
+                raise InputError(f"the network's outputs on X are not all finite in {self.model.dtype}")
+            return self.model.xp.zeros((), self.model.dtype)
+
+        self._sum_over_samples(term, ())
+
     # Its value and derivatives
 
     def value(self) -> float:

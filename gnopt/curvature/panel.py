@@ -1,5 +1,6 @@
 """The rows of A for one batch: a few hundred samples, as many as one thread can work on in its cache."""
 
+import math
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from gnopt.curvature.kept.links import LayerReader
 from gnopt.curvature.model import LinearizedBatch, Model
 from gnopt.curvature.row_seeds import RowSeeds
 from gnopt.curvature.selection import sort_side
+from gnopt.curvature.sketch import sketched_rows
 from gnopt.curvature.structure import Structure
 from gnopt.curvature.wide_head import WideHeadFactors
 from gnopt.matrices.base import Request, unit_columns
@@ -145,13 +147,27 @@ class Panel(Jacobian):
         are not kept have only these ``groups``, if any are given.
         """
         if whole_layers:
-            shared = [layer.size for layer in self.model.structure.layers if not layer.is_plain]
-            entries = self.model.sensitivities_per_unit * max(shared, default=0)
+            entries = self.model.sensitivities_per_unit * self._largest_shared_layer()
             if entries > self.model.factor_entries:
                 return self._new_factors(entries)
         if self.keeps_factors and not self._factors:
             self._factors = list(self._new_factors(self.model.factor_entries))
         return self._factors or self._new_factors(self.model.factor_entries, groups)
+
+    def factors_for_one_use(self, draws: int | None = None) -> Iterable[Factors]:
+        """Return ``factors`` for whole layers, and keep no new ones.
+
+        With ``draws``, so many random combinations of the rows of L stand for them all, if that saves work.
+        """
+        model = self.model
+        entries = max(model.factor_entries, model.sensitivities_per_unit * self._largest_shared_layer())
+        if draws is None or draws >= model.rows_per_sample or model.wide_head is not None:
+            return self.factors(whole_layers=True) if self._factors else self._new_factors(entries)
+        runs = self._linearized_runs(math.ceil(entries * draws / model.rows_per_sample))
+        return (Factors(run, sketched_rows(run, self.batch[part], draws)) for part, run in runs)
+
+    def _largest_shared_layer(self) -> int:
+        return max((layer.size for layer in self.model.structure.layers if not layer.is_plain), default=0)
 
     def columns(self, indices: Indices) -> Array:
         side = sort_side(self.model.structure, indices)
@@ -181,7 +197,8 @@ class Panel(Jacobian):
                 mixtures = unit_columns(self.model.rows_per_sample, rows, self.dtype, self.xp)
             else:
                 mixtures = rotations[samples, rows].T.astype(self.dtype)
-            pieces.append(self._rows(RowSeeds(samples, mixtures.T)))
+            seeds = RowSeeds(samples, mixtures.T)
+            pieces.append(self._rows(seeds, self._linearized_on(seeds.samples)))
         return Rows.stack(pieces)
 
     def rotations(self) -> Array | None:
@@ -195,12 +212,11 @@ class Panel(Jacobian):
     def _rows_at_once(self) -> int:
         return self.model.work_entries // self.model.structure.activations
 
-    def _rows(self, seeds: RowSeeds) -> Rows:
-        linearized = self._linearized_on(seeds.samples)
+    def _rows(self, seeds: RowSeeds, linearized: LinearizedBatch) -> Rows:
         factors = Factors(linearized, seeds.cotangents(linearized))
         parts = []
         for group, grid in enumerate(self.model.structure.groups):
-            sensitivities = factors.sensitivities(group, np.arange(len(grid))).transpose(1, 2, 0)
+            sensitivities = factors.all_sensitivities(group)
             inputs = factors.inputs(group).T
             parts.append(RowFactors(grid, seeds.by_row(sensitivities), seeds.by_sample(inputs)))
         return Rows(parts, seeds.sample_of_row, self.shape[1])
@@ -210,13 +226,31 @@ class Panel(Jacobian):
             return self.linearized()
         return LinearizedBatch(self.model, self.batch[samples])
 
+    def whole_rows(self) -> Iterator[tuple[Rows, Array]]:
+        """Yield all the rows of successive runs of the samples, with those samples' outputs."""
+        count = self.model.rows_per_sample
+        for _, linearized in self._linearized_runs(count * self._numbers_for_a_row()):
+            owners, rows = np.divmod(np.arange(linearized.samples * count), count)
+            seeds = RowSeeds(owners, unit_columns(count, rows, self.dtype, self.xp).T)
+            yield self._rows(seeds, linearized), linearized.outputs
+
+    def _numbers_for_a_row(self) -> int:
+        """Return the size of its seed, of its sensitivities and of the row itself."""
+        structure = self.model.structure
+        sensitivities = sum(layer.uses * layer.units for layer in structure.layers)
+        return structure.outputs + sensitivities + sum(len(grid) for grid in structure.groups)
+
     def _new_factors(
         self, entries_per_sample: int, groups: Container[int] | None = None
     ) -> Iterator[Factors]:
-        runs = batches(self.samples, self.model.work_entries // entries_per_sample)
-        for run in runs:
-            linearized = self.linearized() if len(runs) == 1 else LinearizedBatch(self.model, self.batch[run])
+        for _, linearized in self._linearized_runs(entries_per_sample):
             if self.model.wide_head is None:
                 yield Factors(linearized, linearized.rows_of_the_root(slice(None)), groups)
             else:
                 yield WideHeadFactors(linearized, self.model.wide_head, groups)
+
+    def _linearized_runs(self, entries_per_sample: int) -> Iterator[tuple[slice, LinearizedBatch]]:
+        """Yield runs of the samples for which so many numbers each can be held, and their linearisations."""
+        runs = batches(self.samples, self.model.work_entries // entries_per_sample)
+        for run in runs:
+            yield run, self.linearized() if len(runs) == 1 else LinearizedBatch(self.model, self.batch[run])

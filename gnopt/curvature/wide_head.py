@@ -22,6 +22,7 @@ from gnopt.errors import InputError
 from gnopt.kernels.gram import Columns, add_inner_products
 from gnopt.losses import DiagonalRoot
 from gnopt.losses.standard import name_of
+from gnopt.matrices.jacobian import KroneckerFactors
 
 
 class WideHeadFactors(Factors):
@@ -88,11 +89,17 @@ class WideHeadFactors(Factors):
         if layer != self._head:
             return super()._second_moment(layer)
         units = np.arange(len(self._diagonal))
-        moment = self.xp.zeros((len(units), len(units)), self.model.dtype)
+        moment = self.xp.zeros((len(units), len(units)))
         if self._rank_one is not None:
             moment -= self._rank_one @ self._rank_one.T
         moment[units, units] = self._diagonal.sum(axis=1)
         return moment
+
+    def _shared_moments(self, layer: int) -> KroneckerFactors:
+        left, right = (side.astype(float, copy=False) for side in self._rows_as_grids(layer))
+        of_outputs = self.xp.tensordot(left, right, [(0, 2), (0, 2)])
+        of_inputs = self.xp.tensordot(left, right, [(0, 1), (0, 1)])
+        return KroneckerFactors(of_outputs, of_inputs)
 
     def add_block(self, out: Array, rows: list[Selection], cols: list[Selection]) -> None:
         for i, j in pairs_of_groups(rows, cols):

@@ -32,6 +32,9 @@ class KroneckerFactors(NamedTuple):
     outputs: Array
     inputs: Array
 
+    def astype(self, dtype: Any) -> "KroneckerFactors":
+        return KroneckerFactors(*(side.astype(dtype, copy=False) for side in self))
+
 
 class Jacobian(PickledByValue, ABC):
     """An m × p matrix A. It computes in ``dtype``, whatever the type of the values that it stores."""
@@ -114,9 +117,20 @@ class Jacobian(PickledByValue, ABC):
         """The shapes of those grids, for planning."""
         return [grid.shape for grid in self.kronecker_grids()]
 
-    def kronecker_factors(self) -> list[KroneckerFactors]:
-        """For each grid, sums over rows to whose Kronecker product its block is roughly proportional."""
+    def kronecker_factors(self, draws: int | None = None) -> list[KroneckerFactors]:
+        """For each grid, sums over rows to whose Kronecker product its block is roughly proportional.
+
+        With ``draws``, so many random combinations of each sample's rows may stand for them all.
+        """
         return []
+
+    def gains_from_a_sketch(self) -> bool:
+        """Whether ``draws`` save work. All ranks agree."""
+        return False
+
+    def sample_hashes(self) -> Array:
+        """A number for each sample. Samples with the same number draw the same combinations."""
+        return np.zeros(0, np.uint64)
 
     def kronecker_diagonals(self, bases: Sequence[KroneckerFactors]) -> list[Array]:
         """For each grid, the diagonal of its block of AᵀA in the orthogonal basis ``outputs ⊗ inputs``."""

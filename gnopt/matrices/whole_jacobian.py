@@ -1,5 +1,6 @@
 """The A of K = AᵀA as one matrix, although each rank holds only its own rows."""
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -49,8 +50,13 @@ class WholeJacobian:
 
     # The sums over rows that ``Jacobian`` describes
 
-    def kronecker_factors(self) -> list[KroneckerFactors]:
-        return [KroneckerFactors(*self._summed(sides)) for sides in self.own.kronecker_factors()]
+    def kronecker_factors(self, rows: int | None = None) -> list[KroneckerFactors]:
+        """If ``rows`` is given, the sums may be estimated from at least so many independent rows."""
+        draws = None
+        if rows is not None and self.own.gains_from_a_sketch():
+            distinct_samples = len(np.unique(self._comm.join_of(self.own.sample_hashes)))
+            draws = math.ceil(rows / max(distinct_samples, 1))
+        return [KroneckerFactors(*self._summed(sides)) for sides in self.own.kronecker_factors(draws)]
 
     def kronecker_diagonals(self, bases: Sequence[KroneckerFactors]) -> list[Array]:
         return self._summed(self.own.kronecker_diagonals(bases))

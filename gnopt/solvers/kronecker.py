@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, batches, eigh, to_host, tuned
+from gnopt.backend import Array, Indices, batches, eigh, namespace, to_host, tuned
 from gnopt.matrices.base import Matrix
 from gnopt.matrices.jacobian import KroneckerFactors
 from gnopt.matrices.whole_jacobian import WholeJacobian
@@ -34,6 +34,10 @@ _SMALLEST_SHIFT = 1e-14
 
 _THREAD_PIECES = 16
 """On the host, a layer's blocks are decomposed in about this many pieces, for the threads to share."""
+
+_FEWEST_SKETCHED_ROWS = 2000
+_ROWS_PER_UNIT = 4
+"""The second moments take at least so many rows. With fewer than units, they would not have full rank."""
 
 # Rough counts of the set-up: passes over the data, in products of K, and multiply-adds for each number of
 # the bases, which are a share of an entry of K to form it and a constant to decompose it.
@@ -82,9 +86,11 @@ class KroneckerMethod(_Layerwise):
     def build(self, K: Matrix, damping: float, settings: Settings) -> "RotatedDiagonal":
         A = WholeJacobian(K)
         moments = []
-        for factors in A.kronecker_factors():
+        most_units = max(units for units, _ in A.own.kronecker_shapes())
+        # Any orthogonal Q will do, so it may come from a sketch. The diagonal in it is exact.
+        for factors in A.kronecker_factors(max(_FEWEST_SKETCHED_ROWS, _ROWS_PER_UNIT * most_units)):
             moments += [factors.outputs, factors.inputs]
-        eigenvectors = K.comm.map(lambda moment: eigh(moment)[1], moments, K.xp)
+        eigenvectors = K.comm.map(_eigenvectors, moments, K.xp)
         bases = list(map(KroneckerFactors, eigenvectors[::2], eigenvectors[1::2]))
 
         grids = A.own.kronecker_grids()
@@ -139,12 +145,18 @@ class Diagonal(Method):
         return 0.0  # It is never refused, since any solve holds several vectors of that size.
 
     def build(self, K: Matrix, damping: float, settings: Settings) -> "RotatedDiagonal":
-        return RotatedDiagonal(K, damping, self, [], K.xp.asarray(checked_diagonal(K)))
+        return RotatedDiagonal(K, damping, self, [], K.xp.asarray(checked_diagonal(K), float))
 
 
 KRONECKER = KroneckerMethod()
 UNITS = UnitBlocks()
 DIAGONAL = Diagonal()
+
+
+def _eigenvectors(moment: Array) -> Array:
+    """After an overflow any basis will do, since the diagonal in it shows the overflow too."""
+    xp = namespace(moment)
+    return eigh(xp.where(xp.isfinite(moment), moment, 0))[1]
 
 
 def _eigh_in_pieces(K: Matrix, blocks: Array) -> tuple[Array, Array]:
@@ -158,7 +170,7 @@ def _eigh_in_pieces(K: Matrix, blocks: Array) -> tuple[Array, Array]:
 def _rotated_diagonal(K: Matrix, grids: list[Indices], diagonals: Iterable[Array]) -> Array:
     """Return diag(QᵀKQ), given its part on each grid."""
     grids_cover_all = sum(grid.size for grid in grids) == K.shape[0]
-    values = K.xp.empty(K.shape[0]) if grids_cover_all else K.diagonal()
+    values = K.xp.empty(K.shape[0]) if grids_cover_all else K.diagonal().astype(float)
     for grid, diagonal in zip(grids, diagonals, strict=True):
         values[grid] = diagonal
     return values
@@ -253,6 +265,12 @@ class RotatedDiagonal(Approximation):
         return RotatedDiagonal(
             self.matrix, damping, self.built_by, self._layers, self.values, self.is_divided
         )
+
+    def kronecker_bases(self) -> list[tuple[Indices, KroneckerFactors]]:
+        """Return the grid and the two sides of Q for each layer that has a Kronecker basis."""
+        return [
+            (to_host(layer.grid), layer.sides) for layer in self._layers if isinstance(layer, _KroneckerBasis)
+        ]
 
     def logdet(self) -> float:
         return float(self.matrix.xp.log(self._eigenvalues()).sum())

@@ -107,3 +107,19 @@ def test_a_sampled_posterior(xp, rng, monkeypatch):
     host_error, host_variances = results(X, y)
     assert 0 < error == pytest.approx(host_error, abs=1e-3)
     assert_close(variances, host_variances, 1e-3)
+
+
+@pytest.mark.parametrize("form", ["kronecker", "diagonal", "full"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_convolutional_posterior(form, dtype, xp, rng, monkeypatch):
+    monkeypatch.setattr("gnopt.curvature.jacobian._LEAST_SKETCH_SAVING", 0)
+    monkeypatch.setattr("gnopt.solvers.kronecker._FEWEST_SKETCHED_ROWS", 1)
+    nn = gnopt.nn
+    net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Tanh(), nn.Flatten(), nn.Dense(18, 3))
+    net = net.with_parameters(net.parameters.astype(dtype))
+    X = rng.standard_normal((30, 1, 5, 5))
+    y = rng.integers(3, size=30)
+    host = gnopt.laplace(net, X, y, "cross_entropy", approximation=form)
+    post = gnopt.laplace(net, xp.asarray(X), xp.asarray(y), "cross_entropy", approximation=form)
+    assert_close(post.covariance(xp.asarray(X[:4])), host.covariance(X[:4]), 1e-4)
+    assert_close(post.probabilities(xp.asarray(X[:4])), host.probabilities(X[:4]), 1e-4)

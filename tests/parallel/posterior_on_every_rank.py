@@ -55,6 +55,16 @@ assert_close(shared.tuned().probabilities(X), alone.tuned().probabilities(X), 1e
 with pytest.raises(gnopt.InputError, match="divided between"):
     pickle.dumps(shared)
 
+# In float32, with bases from a sketch of the rows.
+net = mlp(2, 90, 10, activation=nn.Tanh, dtype=np.float32)
+points = rng.standard_normal((700, 2))
+labels = rng.integers(10, size=700)
+for form in ("kronecker", "diagonal"):
+    alone = gnopt.laplace(net, points, labels, "cross_entropy", approximation=form)
+    shared = gnopt.laplace(net, share(points), share(labels), "cross_entropy", approximation=form, comm=comm)
+    assert_close(shared.covariance(X), alone.covariance(X), 1e-4)
+    assert len(set(comm.allgather(shared.variance(X).tobytes()))) == 1
+
 run = gnopt.train(
     mlp(2, 3, 1, activation=nn.Tanh), share(5000 + X), share(X[:, 0]), max_iterations=5, comm=comm
 )

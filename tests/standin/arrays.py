@@ -209,7 +209,7 @@ def _operator(ufunc, form):
 
 
 _METHODS = """all any argmax argmin conj copy diagonal max mean min nonzero ravel repeat reshape squeeze sum
-    swapaxes take trace transpose""".split()
+    swapaxes take trace transpose view""".split()
 _OPERATORS = """add:add sub:subtract mul:multiply truediv:divide floordiv:floor_divide mod:remainder pow:power
     matmul:matmul and:bitwise_and or:bitwise_or xor:bitwise_xor lt:less le:less_equal gt:greater
     ge:greater_equal eq:equal ne:not_equal neg:negative abs:absolute invert:invert""".split()

@@ -138,11 +138,24 @@ def _scatter(values: Array, indices: Array, *, length: int) -> Array:
         sums = xp.zeros((*leading, length), values.dtype)
         xp.add.at(sums, (..., indices), values)
         return sums
-    # One ``bincount`` serves all rows, if each is given its own run of bins.
     rows = math.prod(leading)
+    if 1 < rows < len(indices) and _are_distinct(
+        indices, length
+    ):  # As after pooling, where nothing is added.
+        placed = np.zeros((rows, length), values.dtype)
+        for destination, row in zip(placed, values.reshape(rows, -1), strict=True):
+            destination[indices] = row
+        return placed.reshape(*leading, length)
+    # One ``bincount`` serves all rows, if each is given its own run of bins.
     bins = np.arange(rows)[:, None] * length + indices
     sums = np.bincount(bins.ravel(), values.ravel(), rows * length)
     return sums.reshape(*leading, length).astype(values.dtype, copy=False)
+
+
+def _are_distinct(indices: Array, length: int) -> bool:
+    is_taken = np.zeros(length, bool)
+    is_taken[indices] = True
+    return np.count_nonzero(is_taken) == len(indices)
 
 
 def _cast_tangent(tangents: list[Array], *_: Array, dtype: str) -> Array | None:

@@ -24,12 +24,15 @@ from gnopt.matrices.base import Matrix
 from gnopt.matrices.rows import Rows
 from gnopt.matrices.whole_jacobian import WholeJacobian
 from gnopt.problems.uncertainty import sample_size
+from gnopt.problems.uncertainty.layer_forms import LayerForms, RotatedForms, WhitenedForms
 from gnopt.problems.uncertainty.row_sample import RowSample, row_sample
 from gnopt.problems.uncertainty.sample_solve import solved_by_sample
+from gnopt.problems.uncertainty.single_precision import fitted_in_float32, is_safe
 from gnopt.solvers.approximation import Approximation, Settings, gaussian
 from gnopt.solvers.base import Method, checked_build
 from gnopt.solvers.cg import DampedMatrix
 from gnopt.solvers.direct import DIRECT, Direct
+from gnopt.solvers.kronecker import RotatedDiagonal
 from gnopt.solvers.logdet import SMALL, LogDeterminant, logdet
 from gnopt.solvers.methods import as_method
 from gnopt.solvers.rows import row_count
@@ -44,6 +47,12 @@ ITERATIVE_CONDITION = 1e11
 
 _REFINEMENTS = 5
 _TIGHTEST_REFINEMENT = 1e-6
+
+_WHITENING_COPIES = 4
+"""The factor, and up to three arrays of its size while it is inverted and laid out by layers."""
+
+_PRODUCTS_PER_SOLVE = 10
+"""Even a well preconditioned solve takes about so many."""
 
 _FEWEST_FOR_SOLVES = 1000
 """So many rows cost next to nothing, and few iterations are left however small the effective dimension."""
@@ -63,6 +72,8 @@ class Inverse:
 
     ``preconditioner``, ``singular`` and ``sample`` are built at the first need. Unless the inverse
     ``is_reused``, a factorisation may not repay its cost, and the choice is left to ``solve``.
+
+    ``narrow`` is K in float32, for as long as a Kronecker or diagonal form is computed in that.
     """
 
     K: Matrix
@@ -74,6 +85,7 @@ class Inverse:
     singular: Singular | None = None
     sample: RowSample | None = None
     is_sample_useless: bool = False
+    narrow: Matrix | None = None
 
     def with_damping(self, damping: float) -> "Inverse":
         """Return the inverse for another λ, with whatever factor does not depend on λ for its quality."""
@@ -88,7 +100,7 @@ class Inverse:
         if self.is_exact:
             return self
         fits = DIRECT.nbytes(self.K, self.settings) <= DIRECT.budget(self.K, self.settings)
-        return replace(self, form="full", preconditioner=None, is_reused=fits)
+        return replace(self, form="full", preconditioner=None, is_reused=fits, narrow=None)
 
     @property
     def is_exact(self) -> bool:
@@ -128,7 +140,55 @@ class Inverse:
         """Return the approximation that ``form`` names."""
         if self.form == "sampled":
             return self.debiased_sample()
-        return self._built(as_method(self.form))
+        method = as_method(self.form)
+        if self.narrow is not None:
+            if self.preconditioner is None:
+                self.preconditioner = fitted_in_float32(method, self.narrow, self.damping, self.settings)
+            if not is_safe(self.preconditioner, self.damping):
+                self.preconditioner = None
+                self.narrow = None
+        return self._built(method)
+
+    def float32_is_enough(self) -> bool:
+        """Return whether new samples' rows may be computed in float32."""
+        if self.narrow is not None:
+            self.approximation()
+        return self.narrow is not None
+
+    def layer_forms(self, row_count: int, rtol: float) -> LayerForms | None:
+        """Return the inverse in a form that takes so many rows quicker than ``row_forms``, if it has one."""
+        if self.form in ("kronecker", "diagonal"):
+            return self._rotated_forms
+        if self.is_exact and self._whitening_pays(row_count):
+            if not isinstance(self.preconditioner, Direct):
+                self.preconditioner = checked_build(DIRECT, self.K, self.damping, self.settings)
+            if isinstance(self._trusted(rtol), Direct):
+                return self._whitened_forms
+        return None
+
+    @cached_property
+    def _rotated_forms(self) -> LayerForms:
+        P = self.approximation()
+        assert isinstance(P, RotatedDiagonal)
+        return RotatedForms(P, np.dtype(np.float64 if self.narrow is None else np.float32))
+
+    @cached_property
+    def _whitened_forms(self) -> LayerForms:
+        assert isinstance(self.preconditioner, Direct)
+        return WhitenedForms(self.preconditioner)
+
+    def _whitening_pays(self, row_count: int) -> bool:
+        """Return whether inverting a Cholesky factor of K fits, and costs less than these rows otherwise."""
+        K = self.K
+        order = K.shape[0]
+        self.factorize()
+        has_cholesky = isinstance(self.preconditioner, Direct) or (self.form == "full" and self.is_small)
+        if _WHITENING_COPIES * DIRECT.nbytes(K, self.settings) > self.settings.budget(K, replicated=True):
+            return False
+        if has_cholesky:
+            return self.is_small or row_count >= order
+        work = DIRECT.setup_work(K, self.settings) + order**3 / 2
+        return self.form == "full" and work <= row_count * _PRODUCTS_PER_SOLVE * K.costs.product
 
     def debiased_sample(self) -> RowSample:
         """Return the sample that stands for K + λI. It is drawn anew only if a lower λ needs more rows."""

@@ -3,12 +3,15 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from gnopt.checks import one_of, positive_number
+from gnopt.curvature.matrix import GaussNewton
 from gnopt.device import limited_by, use_device
 from gnopt.errors import InputError
 from gnopt.losses import Loss
 from gnopt.losses.standard import name_of
-from gnopt.models import gauss_newton, is_module, targets_and_loss
+from gnopt.models import is_module, make_objective, targets_and_loss
 from gnopt.parallel import Communicator, communicator
 from gnopt.problems.module_file import is_module_file, read_module_file
 from gnopt.problems.uncertainty.inverse import Inverse
@@ -55,16 +58,18 @@ def laplace(
     if y is None and not is_module(net):
         raise InputError("a posterior needs the targets y")
     loss = as_likelihood(loss)
-    K = gauss_newton(
+    objective = make_objective(
         net,
         X,
+        y,
         loss,
-        y=y,
         reduction="sum",
         sample_weights=sample_weights,
         comm=comm,
         memory_budget=memory_budget,
+        checks_outputs=False,
     )
+    K = GaussNewton(objective)
     K.objective.require_targets("a posterior needs the targets")
     K.objective.stop_following()
     fitted = K.objective.model.loss
@@ -85,6 +90,11 @@ def laplace(
 
     # The damping follows from the scales, and what is factorised to find them serves for any damping.
     inverse = Inverse(K.in_float64(), 1.0, approximation, settings)
+    if K.dtype == np.float32 and approximation in ("kronecker", "diagonal"):
+        inverse.narrow = K
+        objective.check_outputs()
+    else:  # The check is made in the precision of the fit, which can then use its pass.
+        K.in_float64().objective.check_outputs()
     if loss == "squared":
         scales = _regression_scales(inverse, Residuals(K.in_float64().objective), noise, prior_precision)
     else:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gnopt.backend import Indices
+from gnopt.backend import Array, Indices, namespace
 from gnopt.checks import require_memory
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.errors import InputError
@@ -18,11 +18,29 @@ def on_test_data(K: GaussNewton, X: Any, y: Any = None, loss: Loss | None = None
     Without a ``loss`` it is that of the squared loss, whatever targets the data hold.
     Collective: each rank gets a matrix of its own, and all must pass the same test data.
     """
+    # K keeps its twin, so a module is not copied again.
+    return _on_samples(K.in_float64(), X, y, loss or SquaredForAnyTargets(), checks_outputs=True)
+
+
+def for_one_pass(K: GaussNewton, X: Any) -> GaussNewton:
+    """Return ``on_test_inputs`` in K's own dtype. It is left to the caller to ``require_finite`` outputs."""
+    test = _on_samples(K, X, None, SquaredForAnyTargets(), checks_outputs=False)
+    require_one_output_shape(test)
+    return test
+
+
+def require_finite(outputs: Array) -> None:
+    if not namespace(outputs).isfinite(outputs).all():
+        raise InputError(
+            f"in the test data: the network's outputs on X are not all finite in {outputs.dtype}"
+        )
+
+
+def _on_samples(K: GaussNewton, X: Any, y: Any, loss: Loss, checks_outputs: bool) -> GaussNewton:
     with K.comm.validating() as same:
         try:
-            objective = K.in_float64().objective  # K keeps its twin, so a module is not copied again.
-            loss = loss or SquaredForAnyTargets()
-            test = GaussNewton(on_other_samples(objective, X, y, loss, None, K.memory_budget))
+            objective = on_other_samples(K.objective, X, y, loss, None, K.memory_budget, checks_outputs)
+            test = GaussNewton(objective)
         except InputError as error:
             raise InputError(f"in the test data: {error}") from None
         same["test data"] = [batch.rows() for batch in test.objective.data] if K.comm.size > 1 else None

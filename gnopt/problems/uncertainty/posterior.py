@@ -5,10 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import ndtri
 
-from gnopt.autodiff import logsumexp, sigmoid
-from gnopt.backend import Array, batches, eigh
+from gnopt.backend import Array, batches
 from gnopt.checks import positive_number, whole_number
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.device import limited_by
@@ -19,7 +17,9 @@ from gnopt.losses.entrywise import WeightedBinaryCrossEntropy
 from gnopt.pickling import PickledByValue
 from gnopt.problems.uncertainty.check import VarianceError, spread_outputs, variance_error
 from gnopt.problems.uncertainty.inverse import ENTRIES_AT_ONCE, Inverse
-from gnopt.problems.uncertainty.new_samples import on_test_inputs, output_rows
+from gnopt.problems.uncertainty.layer_forms import Gaussians
+from gnopt.problems.uncertainty.new_samples import for_one_pass, on_test_inputs, output_rows, require_finite
+from gnopt.problems.uncertainty.probabilities import mean_probabilities
 from gnopt.problems.uncertainty.saved import write_posterior
 from gnopt.problems.uncertainty.scales import Residuals
 from gnopt.problems.uncertainty.tuning import tuned_inverse
@@ -29,12 +29,7 @@ from gnopt.solvers.logdet import reported_error
 from gnopt.storage import PathLike
 from gnopt.tensors import like, tensor_in
 
-_DRAWS = 4096
-_LOGITS_AT_ONCE = 1 << 22
 _COLUMNS_AT_ONCE = 1024
-
-_HALF_SOBOL_STEP = 2.0**-31
-"""Sobol points are multiples of 2⁻³⁰ and may be 0, whose normal quantile is infinite."""
 
 _CHECK_RTOL = 1e-4
 """The accuracy of the exact variances in ``check``, and so the least error that it can tell."""
@@ -80,54 +75,38 @@ class Posterior(PickledByValue):
         Unless K is approximated, each is within ``rtol`` of its true value, or else
         ``ConvergenceError`` is raised.
         """
-        test = on_test_inputs(self.matrix, X)
-        return like(self._covariances(test, 1, rtol).reshape(test.samples, -1), tensor_in(X))
+        test = self._on_test_inputs(X)
+        return like(self._gaussians(test, 1, rtol).covariances.reshape(test.samples, -1), tensor_in(X))
 
     def covariance(self, X: Any, *, rtol: float = 1e-4) -> Array:
         """JΛ⁻¹Jᵀ for each sample of X, of shape (n, outputs, outputs)."""
-        test = on_test_inputs(self.matrix, X)
-        return like(self._covariances(test, test.objective.model.structure.outputs, rtol), tensor_in(X))
+        test = self._on_test_inputs(X)
+        outputs = test.objective.model.structure.outputs
+        return like(self._gaussians(test, outputs, rtol).covariances, tensor_in(X))
 
     def probabilities(self, X: Any, *, rtol: float = 1e-4) -> Array:
         """The mean softmax, or sigmoid, of the logits' Gaussian, of shape (n, outputs), to about 10⁻³.
 
         With a softmax at each position of a sequence, the shape is that of the logits.
         """
-        from scipy.stats.qmc import Sobol  # Takes half a second to import.
-
         fitted = self.matrix.objective.model.loss
         is_binary = self.loss == "binary_cross_entropy" or isinstance(fitted, WeightedBinaryCrossEntropy)
         if not is_binary and self.loss != "cross_entropy" and not isinstance(fitted, TokenCrossEntropy):
             name = self.loss if isinstance(self.loss, str) else str(fitted).removeprefix("the loss ")
             raise InputError(f"the {name} loss has no class probabilities; use variance")
-        test = on_test_inputs(self.matrix, X)
-        xp = self.matrix.xp
+        test = self._on_test_inputs(X)
         output_shape = test.objective.model.structure.output_shape
         if is_binary:
             output_shape = (math.prod(output_shape),)
-            roots = self._covariances(test, 1, rtol).reshape(test.samples, -1, 1) ** 0.5
+            logits = self._gaussians(test, 1, rtol)
         elif len(output_shape) > 1 and getattr(fitted, "axis", -1) != -1:
             raise InputError("probabilities needs the classes on the outputs' last axis; use variance")
         else:
             # A shift of all logits changes no probability. Only the prior limits its variance, which could
             # swamp that of their differences, so it is left out.
-            covariances = self._covariances(test, output_shape[-1], rtol, centred=True)
-            values, vectors = eigh(covariances)
-            roots = vectors * abs(values[:, None]) ** 0.5 @ vectors.mT
-
-        points = Sobol(roots.shape[-1], rng=self.seed).random(_DRAWS)
-        normal_draws = xp.asarray(ndtri(points.T + _HALF_SOBOL_STEP))
-        mean_logits = xp.concatenate([panel.outputs() for panel in test.jacobian.panels]).reshape(
-            len(roots), -1, 1
-        )
-        pieces = []
-        for part in batches(len(mean_logits), _LOGITS_AT_ONCE // (_DRAWS * mean_logits.shape[1])):
-            logits = mean_logits[part] + roots[part] @ normal_draws
-            if is_binary:
-                pieces.append(sigmoid(logits).mean(axis=2))
-            else:
-                pieces.append(xp.exp(logits - logsumexp(logits, 1, keepdims=True)).mean(axis=2))
-        return like(xp.concatenate(pieces).reshape(test.samples, *output_shape), tensor_in(X))
+            logits = self._gaussians(test, output_shape[-1], rtol, centred=True)
+        probabilities = mean_probabilities(logits, is_binary, self.seed)
+        return like(probabilities.reshape(test.samples, *output_shape), tensor_in(X))
 
     @limited_by("count")
     def sample(self, count: int = 1, *, seed: int = 0) -> Array:
@@ -234,12 +213,30 @@ class Posterior(PickledByValue):
         return float((self._parameters.astype(float) ** 2).sum())
 
     @limited_by("max_bytes")
-    def _covariances(self, test: GaussNewton, size: int, rtol: float, centred: bool = False) -> Array:
-        """Return the covariance of each ``size`` adjacent outputs; if ``centred``, less their mean."""
+    def _on_test_inputs(self, X: Any) -> GaussNewton:
+        if self._inverse.float32_is_enough():
+            return for_one_pass(self.matrix, X)
+        return for_one_pass(self.matrix.in_float64(), X)
+
+    @limited_by("max_bytes")
+    def _gaussians(self, test: GaussNewton, size: int, rtol: float, centred: bool = False) -> Gaussians:
+        """Return the outputs, and the covariance of each ``size``; if ``centred``, less their mean."""
         K = self.matrix
         with K.comm.validating() as same:
             rtol = positive_number(rtol, "rtol")
             same["tolerances"] = rtol
+        by_layers = self._inverse.layer_forms(test.jacobian.shape[0], rtol)
+        if by_layers is None:
+            with K.comm.together():
+                means = K.xp.concatenate([panel.outputs() for panel in test.jacobian.panels])
+                require_finite(means)
+            return Gaussians(means, self._covariances(test, size, rtol, centred))
+        with K.comm.together():
+            means, forms = by_layers.gaussians(test, size, centred)
+        return Gaussians(means, self.noise**2 * K.comm.broadcast(forms))
+
+    def _covariances(self, test: GaussNewton, size: int, rtol: float, centred: bool) -> Array:
+        K = self.matrix
         outputs = test.objective.model.structure.outputs
         columns = min(ENTRIES_AT_ONCE // test.jacobian.row_numbers(), _COLUMNS_AT_ONCE)
         pieces = []

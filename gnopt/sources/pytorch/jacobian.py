@@ -102,10 +102,10 @@ class ModuleJacobian(ModelJacobian):
         for panel, batch, total in zip(self.panels, data, totals, strict=True):
             linearization = None
             if panel.keeps_activations and total <= room:
-                linearization = self.source.linearize(batch.inputs)
+                linearization = self.source.linearize(self.model.inputs_of(batch))
                 outputs = linearization.outputs
             else:
-                outputs = self.source.outputs(batch.inputs)
+                outputs = self.model.outputs(batch)
             if not self.xp.isfinite(outputs).all():
                 raise InputError(f"the network's outputs on X are not all finite in {self.dtype}")
             self.model.loss.check_batch(outputs, batch.targets)
@@ -174,22 +174,26 @@ class ModuleJacobian(ModelJacobian):
     def unit_grids(self) -> list[Indices]:
         return self.kronecker_grids()
 
-    def kronecker_factors(self) -> list[KroneckerFactors]:
+    def _reverse_work(self) -> float:
+        return self.source.work
+
+    def kronecker_factors(self, draws: int | None = None) -> list[KroneckerFactors]:
         shapes = self.kronecker_shapes()
-        factors = [KroneckerFactors(*(self._zeros(side, side) for side in shape)) for shape in shapes]
-        for rows in self._rows_on_grids():
+        factors = [KroneckerFactors(*(self.xp.zeros((side, side)) for side in shape)) for shape in shapes]
+        for rows in self._rows_on_grids(draws):
             for grid, sums in zip(self._grids, factors, strict=True):
-                for terms in rows.moments(grid):
-                    for total, term in zip(sums, terms, strict=True):
+                for piece in rows.pieces(grid):
+                    for total, term in zip(sums, piece.moments(lambda side: side.double()), strict=True):
                         shared_tensor(total).add_(term)
         return factors
 
     def kronecker_diagonals(self, bases: Sequence[KroneckerFactors]) -> list[Array]:
-        diagonals = [self._zeros(*shape) for shape in self.kronecker_shapes()]
+        bases = [basis.astype(self.dtype) for basis in bases]
+        diagonals = [self.xp.zeros(shape) for shape in self.kronecker_shapes()]
         for rows in self._rows_on_grids():
             for grid, basis, total in zip(self._grids, bases, diagonals, strict=True):
-                for term in rows.diagonal(grid, *map(shared_tensor, basis)):
-                    shared_tensor(total).add_(term)
+                for piece in rows.pieces(grid):
+                    shared_tensor(total).add_(piece.rotated_squares(*map(shared_tensor, basis)))
         return diagonals
 
     def unit_blocks(self) -> list[Array]:
@@ -199,10 +203,10 @@ class ModuleJacobian(ModelJacobian):
                 rows.add_unit_blocks(shared_tensor(total), grid)
         return blocks
 
-    def _rows_on_grids(self) -> Iterator[RowsOnGrids]:
+    def _rows_on_grids(self, draws: int | None = None) -> Iterator[RowsOnGrids]:
         if self.kronecker_shapes():
             for panel in self.current_panels():
-                yield from panel.rows_on_grids()
+                yield from panel.rows_on_grids(draws)
 
     def _zeros(self, *shape: int) -> Array:
         return self.xp.zeros(shape, self.dtype)

@@ -33,6 +33,10 @@ class ModuleObjective(Objective):
     def _new_jacobian(self, data: Batches) -> ModelJacobian:
         return ModuleJacobian(self.model, data, self.memory_budget)
 
+    def check_outputs(self) -> None:
+        with self.comm.together():
+            self.jacobian.require_sound_outputs(self.data)
+
     def stop_following(self) -> None:
         source = self.jacobian.source
         source.follows_module = False
@@ -65,6 +69,7 @@ def module_objective(
     weights_for: Callable[[int, Any], Array | None],
     ranks: Communicator,
     memory_budget: int | None,
+    checks_outputs: bool = True,
 ) -> ModuleObjective:
     """Return the objective, on a snapshot of the module and the data. Collective.
 
@@ -100,8 +105,8 @@ def module_objective(
         sample_count = ranks.total(samples.sample_count)
         model = model.reduced(reduction, ranks.total(count), sample_count)
         objective = ModuleObjective(model, samples, sample_count, ranks, memory_budget)
-        with ranks.together():
-            objective.jacobian.require_sound_outputs(samples)
+        if checks_outputs:
+            objective.check_outputs()
     return objective
 
 

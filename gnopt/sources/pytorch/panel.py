@@ -19,6 +19,7 @@ from gnopt.curvature.model import LinearizedBatch, Model
 from gnopt.curvature.panel import Panel
 from gnopt.curvature.row_seeds import RowSeeds
 from gnopt.curvature.selection import SortedBlocks
+from gnopt.curvature.sketch import sketched_rows
 from gnopt.curvature.structure import Structure
 from gnopt.errors import InputError
 from gnopt.matrices.base import Request, unit_columns
@@ -45,6 +46,10 @@ each operation is far higher than NumPy's, and outweighs a cache miss."""
 
 _WORTH_FACTORS = 20_000_000
 """Sorting a block by layer and unit takes about a millisecond, as do this many multiply-adds."""
+
+_HELD_FACTOR = 64
+"""The sensitivities of several passes are held while all that the passes compute is within this many times
+``work_entries``. They are only a part of that: a third, for LeNet."""
 
 _ALWAYS_HELD = 2
 """A product holds as many arrays of the outputs' size as so many columns do."""
@@ -184,12 +189,25 @@ class ModulePanel(Panel):
                 for number, gradient in zip(free, of_sample, strict=True):
                     pieces[number] += gradient.square().sum(0)
 
-    def rows_on_grids(self) -> Iterator[RowsOnGrids]:
-        """Yield all the rows, a few of L's at a time."""
+    def rows_on_grids(self, draws: int | None = None) -> Iterator[RowsOnGrids]:
+        """Yield all the rows, some of L's at a time; or ``draws`` random combinations, if those are fewer."""
         linearized, gradients = self._with_gradients()
+        count = self.model.rows_per_sample
+        sketch = None
+        if draws is not None and draws < count:
+            count = draws
+            sketch = sketched_rows(linearized, self.batch, draws)
+
         largest = max(grid.units * grid.features for grid in self._grids)
-        for _, cotangents in self._cotangents(linearized, largest):
-            yield RowsOnGrids(gradients, cotangents, self._grids)
+        passes = self._passes(count, largest)
+        # The layers' inputs are gathered once for all the passes whose sensitivities are held together.
+        of_a_pass = passes[0].stop * self.samples * self.model.structure.activations // 2
+        for held in batches(len(passes), _HELD_FACTOR * self.model.work_entries // max(of_a_pass, 1)):
+            stacks = []
+            for part in passes[held]:
+                seeds = linearized.rows_of_the_root(part) if sketch is None else sketch[part]
+                stacks.append(shared_tensor(linearized.like_outputs(seeds)))
+            yield RowsOnGrids(gradients, stacks, self._grids)
 
     def _columns_by_rows(
         self, linearized: LinearizedBatch, gradients: SampleGradients, indices: Indices
@@ -267,20 +285,22 @@ class ModulePanel(Panel):
         entries = self.model.structure.activations + self.shape[1] - plain_entries(plain_grids(self.source))
         return _WORK_FACTOR * self.model.work_entries // entries
 
-    def _rows(self, seeds: RowSeeds) -> Rows:
-        linearized = self._linearized_on(seeds.samples)
+    def _numbers_for_a_row(self) -> int:
+        return self.model.work_entries // max(self._rows_at_once(), 1) + 1
+
+    def _rows(self, seeds: RowSeeds, linearized: LinearizedBatch) -> Rows:
         cotangents = shared_tensor(linearized.like_outputs(seeds.cotangents(linearized)))
         gradients = self._gradients_of(linearized)
 
         plain = plain_grids(self.source)
-        on_grids = RowsOnGrids(gradients, cotangents, plain)
+        on_grids = RowsOnGrids(gradients, [cotangents], plain)
         factors = []
         for grid in plain:
-            sides = on_grids.sides(grid, slice(None))
-            if sides is None or sides.left.shape[2] != 1:
+            sides = on_grids.in_factors(grid, slice(None))
+            if sides is None or sides.right is None or not sides.has_rank_one:
                 raise InputError("the module uses a layer more or less often on some batches than on others")
-            sensitivities = seeds.by_row(as_array(sides.left[:, :, 0]))
-            inputs = seeds.by_sample(as_array(sides.right[0, :, 0]))
+            sensitivities = seeds.by_row(as_array(sides.left[..., 0]).swapaxes(0, 1))
+            inputs = seeds.by_sample(as_array(sides.right[..., 0]))
             factors.append(RowFactors(grid.indices(self.source.layout), sensitivities, inputs))
 
         in_factors = {number for grid in plain for number in grid.parameters}

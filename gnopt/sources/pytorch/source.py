@@ -34,7 +34,8 @@ class TorchSource(Source):
     They are views of the flat ``parameters``. Frozen ones share the memory of the user's, so a change to
     those is refused. Batches are ``Arguments``, and may differ in shape.
 
-    ``structures`` has the sizes for each shape of sample that ``measure`` has seen. ``examine`` keeps the
+    ``structures`` has the sizes for each shape of sample that ``measure`` has seen, and ``frozen_widths``
+    the size of a sample's largest activation before any trainable parameter. ``examine`` keeps the
     batch that it ``examined``, and sets ``grids`` and ``work``, the multiply-adds of one sample's forward
     pass. ``has_own_rows`` is for ``plain_grids``, and shared with all copies. If the source
     ``follows_module``, it stands for the user's module as that is now, so that any change to it is refused.
@@ -50,6 +51,7 @@ class TorchSource(Source):
         self.device = next(iter(trainable.values())).device
         self.shortcuts = Shortcuts()
         self.structures: dict[Any, Structure] = {}
+        self.frozen_widths: dict[Any, int] = {}
         self.grids: list[Any] = []
         self.has_own_rows: dict[int, bool] = {}
         self.work = 0.0
@@ -134,6 +136,7 @@ class TorchSource(Source):
         """Return a source with this very module, whose notes on new shapes do not reach this one."""
         source = copy.copy(self)
         source.structures = dict(self.structures)
+        source.frozen_widths = dict(self.frozen_widths)
         return source
 
     def run(self, X: Arguments, calls: Calls | None = None) -> Any:
@@ -161,7 +164,9 @@ class TorchSource(Source):
                 sizes.append(saved.numel())
 
         with exact_arithmetic(), torch.autograd.graph.saved_tensors_hooks(count, lambda _: None):
-            outputs = self.run(X)
+            calls = _FrozenSizes(self.tensors[0].dtype, len(X))
+            outputs = self.run(X, calls)
+        self.frozen_widths[X.shape[1:]] = calls.widest
         sizes.append(outputs.numel())
         self.structures[X.shape[1:]] = Structure(
             size=self.layout.size,
@@ -209,6 +214,24 @@ class _ActivationCalls(Calls):
         arguments = args[0].detach().clone()  # The activation may overwrite them.
         result = super().__torch_function__(function, types, args, kwargs)
         self.activations.append((_ACTIVATIONS[name], arguments, result))
+        return result
+
+
+class _FrozenSizes(Calls):
+    """Also notes the most numbers for each sample in any result that depends on no trainable parameter."""
+
+    def __init__(self, dtype: Any, samples: int) -> None:
+        super().__init__(dtype)
+        self.widest = 1
+        self._samples = samples
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = super().__torch_function__(function, types, args, kwargs)
+        is_frozen = isinstance(result, torch.Tensor) and not result.requires_grad and not result.is_nested
+        if is_frozen and result.shape[:1] == (self._samples,):
+            self.widest = max(self.widest, result.numel() // self._samples)
         return result
 
 

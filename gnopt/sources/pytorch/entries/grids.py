@@ -1,9 +1,7 @@
 """A module's weight matrices as grids of units × inputs, and the forms of their blocks that solvers use.
 
-On a grid, a row of A is a matrix D. For a plain product it is known in factors, D = leftᵀ·right, summed over
-the tokens or positions. Otherwise, as for a grouped convolution or an embedding, D itself is formed.
-
-Grosse and Martens, "A Kronecker-factored approximate Fisher matrix for convolution layers", 2016.
+On a grid, a row of A is a matrix D. For a plain product it is known in factors, summed over the tokens or
+positions. Otherwise, as for a grouped convolution or an embedding, D itself is formed.
 """
 
 import math
@@ -14,8 +12,9 @@ import numpy as np
 import torch
 
 from gnopt.backend import Indices
+from gnopt.curvature.grid_rows import GridRows
 from gnopt.layout import Layout
-from gnopt.sources.pytorch.entries.layers import Convolution, Dense, Embedding, Entrywise, Sides
+from gnopt.sources.pytorch.entries.layers import Convolution, Dense, Embedding, Entrywise
 from gnopt.sources.pytorch.entries.sample_gradients import SampleGradients
 from gnopt.sources.pytorch.entries.uses import Use
 
@@ -100,92 +99,85 @@ def _has_sides(use: Use, size: int) -> bool:
 
 
 class RowsOnGrids:
-    """The rows of A for k cotangents, on these grids."""
+    """The rows of A on these grids, for some stacks of cotangents, each of which takes one backward pass."""
 
-    def __init__(self, gradients: SampleGradients, cotangents: Any, grids: Sequence[Grid]) -> None:
+    def __init__(self, gradients: SampleGradients, stacks: Sequence[Any], grids: Sequence[Grid]) -> None:
+        numbers = [number for grid in grids for number in grid.parameters]
         self._gradients = gradients
-        self._cotangents = cotangents
-        self._G = gradients.sensitivities(
-            cotangents, [number for grid in grids for number in grid.parameters]
-        )
-
-    def moments(self, grid: Grid) -> Iterator[tuple[Any, Any]]:
-        """Yield terms of the sensitivities' and the inputs' second moments; or of Σ DDᵀ and Σ DᵀD."""
-        for left, right in self._pieces(grid):
-            if left is None:
-                left = right.mT
-            left = left.flatten(0, -2)
-            right = right.flatten(0, -2)
-            yield left.T @ left, right.T @ right
-
-    def diagonal(self, grid: Grid, of_units: Any, of_inputs: Any) -> Iterator[Any]:
-        """Yield terms of Σ (UᵀDV)², entry by entry, for these bases U and V."""
-        for left, right in self._pieces(grid):
-            if left is None:
-                yield (of_units.T @ right @ of_inputs).square().sum((0, 1))
-                continue
-            left = left @ of_units
-            right = right @ of_inputs
-            if left.shape[2] == 1:
-                yield left.square().sum((0, 2)).T @ right[0, :, 0].square()
-            else:
-                yield (left.mT @ right).square_().sum((0, 1))
+        self._cotangents = torch.cat(list(stacks))
+        self._passes = [(len(stack), gradients.sensitivities(stack, numbers)) for stack in stacks]
 
     def add_unit_blocks(self, out: Any, grid: Grid) -> None:
         """Add Σ D[i]ᵀ·D[i] to ``out[i]`` for each unit i."""
-        for left, right in self._pieces(grid):
-            if left is not None and left.shape[2] == 1:
-                by_unit = left.square().sum((0, 2)).sqrt().T[:, :, None] * right[0, :, 0]
+        for rows in self.pieces(grid):
+            if rows.right is not None and rows.has_rank_one:
+                by_unit = rows.left.square().sum((1, 3)).sqrt().T[:, :, None] * rows.right[..., 0]
             else:
-                D = right if left is None else left.mT @ right
-                by_unit = D.flatten(0, 1).transpose(0, 1)
+                by_unit = rows.whole().flatten(0, 1).transpose(0, 1)
             out.baddbmm_(by_unit.mT, by_unit)
 
-    def sides(self, grid: Grid, samples: slice) -> Sides | None:
+    def pieces(self, grid: Grid) -> Iterator[GridRows]:
+        """Yield the rows of successive runs of the samples."""
+        gradients = self._gradients
+        count = len(self._cotangents)
+        if any(map(gradients.is_free, grid.parameters)):
+            for pieces in gradients.alone(self._cotangents, grid.parameters):
+                yield GridRows(torch.cat(grid.arranged(pieces), dim=-1)[None])
+            return
+
+        first = self.in_factors(grid, slice(1))
+        entries = count * math.prod(grid.shape)
+        if first is not None and first.right is not None:
+            in_factors = first.left.numel() + first.right.numel()
+            entries = in_factors if first.has_rank_one else max(entries, in_factors)
+        for samples in gradients.runs(entries):
+            yield self.in_factors(grid, samples) or self._whole(grid, samples)
+
+    def in_factors(self, grid: Grid, samples: slice) -> GridRows | None:
         """Return D in factors, if this batch uses the grid only in plain products."""
         gradients = self._gradients
         uses = gradients.uses[grid.weight]
-        if all(gradients.is_idle(self._G, number) for number in grid.parameters):
-            lead = self._cotangents[:, samples].shape[:2]
+        _, any_G = self._passes[0]
+        if all(gradients.is_idle(any_G, number) for number in grid.parameters):
+            count, length = self._cotangents[:, samples].shape[:2]
             zeros = gradients.source.tensors[grid.weight].new_zeros
-            return Sides(zeros(*lead, 1, grid.shape[0]), zeros(1, lead[1], 1, grid.shape[1]))
-        if not uses or not all(self._fits(grid, use) for use in uses):
+            return GridRows(zeros(length, count, grid.shape[0], 1), zeros(length, grid.shape[1], 1))
+        if not uses or not all(use.node in any_G and _fits(grid, use) for use in uses):
             return None
         if grid.bias is not None:
             of_bias = gradients.uses[grid.bias] or []
             if {use.node for use in of_bias} != {use.node for use in uses}:
                 return None
 
-        each = []
+        lefts = []
+        rights = []
         for use in uses:
-            assert isinstance(use.layer, Dense | Convolution)
-            each.append(use.layer.sides(self._G[use.node], gradients.owners(use), samples))
-        left, right = (torch.cat(side, dim=2) for side in zip(*each, strict=True))
+            layer = use.layer
+            assert isinstance(layer, Dense | Convolution)
+            owners = gradients.owners(use)
+            of_passes = [layer.sensitivities_by_use(G[use.node], owners, samples) for _, G in self._passes]
+            lefts.append(_joined(of_passes, axis=1))
+            rights.append(layer.inputs_by_use(any_G[use.node], owners, samples))
+        right = _joined(rights, axis=2)
         if grid.bias is not None:
-            right = torch.nn.functional.pad(right, (0, 1), value=1)
-        return Sides(left, right)
+            right = torch.cat([right, torch.ones_like(right[:, :1])], dim=1)
+        return GridRows(_joined(lefts, axis=3), right)
 
-    def _fits(self, grid: Grid, use: Use) -> bool:
-        is_oriented = use.view.shape[0] == grid.units and use.view.is_contiguous() != grid.is_transposed
-        return use.node in self._G and _has_sides(use, grid.units * grid.features) and is_oriented
+    def _whole(self, grid: Grid, samples: slice) -> GridRows:
+        of_passes = []
+        for count, G in self._passes:
+            pieces = [self._gradients.whole(G, count, number, samples) for number in grid.parameters]
+            of_passes.append(torch.cat(grid.arranged(pieces), dim=-1).transpose(0, 1))
+        return GridRows(_joined(of_passes, axis=1))
 
-    def _pieces(self, grid: Grid) -> Iterator[tuple[Any, Any]]:
-        """Yield D's two sides for runs of the samples; or None and D, shaped (k, samples, units, inputs)."""
-        gradients = self._gradients
-        count = len(self._cotangents)
-        if any(map(gradients.is_free, grid.parameters)):
-            for pieces in gradients.alone(self._cotangents, grid.parameters):
-                yield None, torch.cat(grid.arranged(pieces), dim=-1)[:, None]
-            return
 
-        first = self.sides(grid, slice(1))
-        entries = math.prod(grid.shape)
-        if first is not None and first.left.shape[2] == 1:  # D is never formed.
-            entries //= count
-        for samples in gradients.runs(count * entries):
-            sides = self.sides(grid, samples)
-            if sides is not None:
-                yield sides
-            else:
-                pieces = [gradients.whole(self._G, count, number, samples) for number in grid.parameters]
-                yield None, torch.cat(grid.arranged(pieces), dim=-1)
+def _fits(grid: Grid, use: Use) -> bool:
+    is_oriented = use.view.shape[0] == grid.units and use.view.is_contiguous() != grid.is_transposed
+    return _has_sides(use, grid.units * grid.features) and is_oriented
+
+
+def _joined(tensors: list[Any], axis: int) -> Any:
+    """Concatenate them, without copying a single one."""
+    if len(tensors) == 1:
+        return tensors[0]
+    return torch.cat(tensors, dim=axis)

@@ -81,6 +81,14 @@ class Dense(Layer):
         G = G.reshape(len(G), self.rows, self.shape[0])
         return Sides(owners.sorted(G)[:, samples], owners.sorted(self.inputs()[None])[:, samples])
 
+    def sensitivities_by_use(self, G: Any, owners: Owners, samples: slice) -> Any:
+        """Return a view of shape (samples, k, units, uses)."""
+        return owners.sorted(G.reshape(len(G), self.rows, self.shape[0]))[:, samples].permute(1, 0, 3, 2)
+
+    def inputs_by_use(self, G: Any, owners: Owners, samples: slice) -> Any:
+        """Return a view of shape (samples, features, uses)."""
+        return owners.sorted(self.inputs()[None])[0, samples].mT
+
     def gradients(self, G: Any, owners: Owners, samples: slice) -> Any:
         left, right = self.sides(G, owners, samples)
         return summed_products(left, right)
@@ -124,6 +132,18 @@ class Convolution(Layer):
         # (k, samples, rows, *kernel with its channel, *positions) becomes (k, samples, terms, features).
         right = patches.flatten(-dimensions).flatten(3, -2).mT.flatten(2, 3)
         return Sides(left, right)
+
+    def sensitivities_by_use(self, G: Any, owners: Owners, samples: slice) -> Any:
+        """Return them shaped (samples, k, channels, uses), unless it is transposed."""
+        return owners.sorted(G)[:, samples].movedim((1, 3), (0, 2)).flatten(3)
+
+    def inputs_by_use(self, G: Any, owners: Owners, samples: slice) -> Any:
+        """Return the patches, shaped (samples, features, uses), unless it is transposed."""
+        _, patches = self._images_and_patches(G, owners, samples)
+        dimensions = len(self.stride)
+        # The rows of a sample go from before the kernel's axes to before the positions.
+        by_feature = patches[0].movedim(1, -dimensions - 1)
+        return by_feature.reshape(len(by_feature), math.prod(self.shape[1:]), -1)
 
     def gradients(self, G: Any, owners: Owners, samples: slice) -> Any:
         by_group = [side.unflatten(3, (self.groups, -1)) for side in self.sides(G, owners, samples)]

@@ -36,6 +36,11 @@ _INPUT_COPIES = 4
 _MOST_SAMPLES = 4096
 """With a quarter of this, the fixed cost of each batch was a third of a small perceptron's product."""
 
+_FROZEN_ENTRIES = 1 << 20
+_FEWEST_SAMPLES = 128
+"""A frozen trunk keeps no graph, but is slow once its activations leave the cache. So each takes about that
+many numbers, unless that leaves fewer than so many samples to share PyTorch's overhead."""
+
 
 class Form:
     """Turns a user's batch into one that the module takes, with whatever its ``conventions`` add.
@@ -137,7 +142,9 @@ class Preparation:
             most_bytes = min(most_bytes, self.memory_budget // _BATCH_PARTS)
         numbers = sum(math.prod(array.shape[1:]) for array in given.arrays)
         most = most_bytes // ((self._structure(given).activations + _INPUT_COPIES * numbers) * itemsize)
-        return tuned(model.xp, host=min(most, _MOST_SAMPLES), device=most)
+        passing = self.source.frozen_widths.get(self._structure(given).sample_shape, 1)
+        cached = max(_FROZEN_ENTRIES // passing, _FEWEST_SAMPLES)
+        return tuned(model.xp, host=min(most, cached, _MOST_SAMPLES), device=most)
 
     def counted(self, samples: Batches) -> float:
         """Return what the samples add to a mean's count."""
