@@ -150,7 +150,8 @@ class Rows:
 
     def group_grams(self, size: int) -> Array:
         """C·Cᵀ for each ``size`` adjacent rows C, which share a sample, of shape (groups, size, size)."""
-        total: Array = 0
+        first = self.factors[0].outputs
+        total = namespace(first).zeros((len(self) // size, size, size), first.dtype)
         for _, outputs, inputs in self.factors:
             grouped = outputs.reshape(-1, size, outputs.shape[1])
             squared_inputs = (inputs**2).sum(axis=1)[self._placed_samples[::size]]

@@ -20,8 +20,8 @@ class VarianceError(float):
         error.ratios = ratios
         return error
 
-    def __getnewargs__(self) -> tuple[Array]:
-        return (self.ratios,)
+    def __reduce__(self) -> tuple[type[Self], tuple[Array]]:
+        return type(self), (self.ratios,)
 
     @property
     def median(self) -> float:

@@ -161,7 +161,7 @@ class Posterior(PickledByValue):
                 "the evidence has no maximum, since the parameters or their effects are all zero"
             )
         tunes_noise = self.is_noise_estimated if noise is None else noise
-        fit = Residuals(self._inverse.K.objective) if tunes_noise else None
+        fit = Residuals(self.matrix.in_float64().objective) if tunes_noise else None
         inverse, best_noise = tuned_inverse(self._inverse, self._squared_norm, self.noise, fit)
         return replace(
             self,
