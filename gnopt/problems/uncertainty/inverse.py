@@ -85,6 +85,8 @@ class Inverse:
     singular: Singular | None = None
     sample: RowSample | None = None
     is_sample_useless: bool = False
+    given: Matrix | None = None
+    """K in the model's own dtype. A module cannot be narrowed to float32 again from float64."""
     narrow: Matrix | None = None
 
     def with_damping(self, damping: float) -> "Inverse":
@@ -360,7 +362,7 @@ class Inverse:
         """Return X and its residual, refined until the energy of each column's error is within bounds."""
         sample = self._sample_for_solves(B.shape[1])
         if sample is not None:
-            found = solved_by_sample(sample, B, tolerance)
+            found = solved_by_sample(sample, self.given or self.K, B, tolerance)
             if found is not None:
                 return found
             self._give_up_sample()
@@ -410,7 +412,9 @@ class Inverse:
             if self.sample.rank >= most or not self.sample.is_too_small:
                 return self.sample
             self.sample = None  # Free it before the next is drawn.
-        return row_sample(self.K, self.damping, fewest, most, self.settings.seed, largest_weight)
+        return row_sample(
+            self.given or self.K, self.damping, fewest, most, self.settings.seed, largest_weight
+        )
 
     def _iterated(self, B: Array, rtol: float) -> tuple[Array, float]:
         """Return X by ``solve``, and the worst relative residual."""

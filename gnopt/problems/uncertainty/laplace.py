@@ -89,7 +89,7 @@ def laplace(
         same["settings"] = (prior_precision, noise, form_name, settings)
 
     # The damping follows from the scales, and what is factorised to find them serves for any damping.
-    inverse = Inverse(K.in_float64(), 1.0, approximation, settings)
+    inverse = Inverse(K.in_float64(), 1.0, approximation, settings, given=K)
     if K.dtype == np.float32 and approximation in ("kronecker", "diagonal"):
         inverse.narrow = K
         objective.check_outputs()

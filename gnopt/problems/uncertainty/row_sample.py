@@ -176,10 +176,11 @@ def row_sample(
 
     Each has the weight 1/π, up to ``largest_weight``.
     """
-    K = cast(GaussNewton, K)
+    given = cast(GaussNewton, K)
+    K = given.in_float64()
     # The stream is not the seed's own, from which the user may well have drawn the data.
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[5]))
-    source = RotatedRows(K, cast(GaussNewton, K.rough_twin() or K))
+    source = RotatedRows(K, cast(GaussNewton, given.rough_twin() or K))
     scores = source.mean_squared_images(gaussian(K, rng, K.shape[0], _NORM_PROBES)) ** _NORM_POWER
 
     pilot_size = min(_FIRST_PILOT, math.ceil(_PILOT_SHARE * most))

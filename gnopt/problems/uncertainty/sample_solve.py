@@ -16,6 +16,7 @@ import numpy as np
 
 from gnopt.backend import Array, to_host
 from gnopt.errors import InputError
+from gnopt.matrices.base import Matrix
 from gnopt.problems.uncertainty.row_sample import RowSample
 from gnopt.solvers.cg import DampedMatrix
 from gnopt.solvers.mixed_precision import rough_matrix
@@ -35,11 +36,14 @@ _LEAST_INDEPENDENCE = 1e-4
 """A combination of unit directions with less energy than this is left to a later step, as it may be noise."""
 
 
-def solved_by_sample(P: RowSample, B: Array, tolerance: float) -> tuple[Array, Array] | None:
-    """Return X and its residual, or None if some column's error may exceed ``tolerance`` of its energy."""
+def solved_by_sample(P: RowSample, given: Matrix, B: Array, tolerance: float) -> tuple[Array, Array] | None:
+    """Return X and its residual, or None if some column's error may exceed ``tolerance`` of its energy.
+
+    ``given`` is K in the model's own dtype.
+    """
     K = P.matrix
     M = DampedMatrix(K, P.damping)
-    rough = rough_matrix(K, M, B.shape[1]) or M
+    rough = rough_matrix(given, M, B.shape[1]) or M
     x = K.xp.zeros_like(B)
     residual = B.copy()
     energies = np.zeros(B.shape[1])
