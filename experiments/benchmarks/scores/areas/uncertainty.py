@@ -11,6 +11,7 @@ from scores.rows import row
 
 DAMPING = 1e-2
 TEST_SAMPLES = 2
+EACH_SAMPLES = 8
 
 
 def agree(own, peer):
@@ -68,6 +69,10 @@ def many_variances(case):
     return Contest(own, {"torch.func and Cholesky": peer}, agree, model.note)
 
 
+def mean_errors(graphs):
+    return (graphs.probabilities - functional.one_hot(graphs.y, graphs.logits.shape[1])) / len(graphs.y)
+
+
 @row("influence", MAIN_MODELS[:2])
 def influence(case):
     model = classifier(case, is_iterated=True)
@@ -78,13 +83,32 @@ def influence(case):
         arrays = (model.X, model.y, model.X[test], model.y[test])
         return gnopt.influence(model.given, *arrays, loss=LOSS, damping=DAMPING)
 
-    def mean_errors(graphs):
-        return (graphs.probabilities - functional.one_hot(graphs.y, graphs.logits.shape[1])) / len(graphs.y)
-
     def by_iterations():
         tested = KeptGraphs(precise.module, precise.inputs[test], precise.labels[test])
         graphs = precise.graphs()
         direction = conjugate_gradients(graphs.product, tested.pull(mean_errors(tested)), DAMPING, 1e-6)
         return -(graphs.push(direction) * mean_errors(graphs)).sum(1)
+
+    return Contest(own, {"CG on PyTorch's kept graphs": by_iterations}, agree, model.note)
+
+
+@row("influence on each", MAIN_MODELS[:2])
+def influence_on_each(case):
+    model = classifier(case, is_iterated=True)
+    precise = model.in_float64
+    test = slice(EACH_SAMPLES)
+
+    def own():
+        arrays = (model.X, model.y, model.X[test], model.y[test])
+        return gnopt.influence(model.given, *arrays, loss=LOSS, damping=DAMPING, each=True)
+
+    def by_iterations():
+        graphs = precise.graphs()
+        columns = []
+        for i in range(EACH_SAMPLES):
+            tested = KeptGraphs(precise.module, precise.inputs[[i]], precise.labels[[i]])
+            direction = conjugate_gradients(graphs.product, tested.pull(mean_errors(tested)), DAMPING, 1e-6)
+            columns.append(-(graphs.push(direction) * mean_errors(graphs)).sum(1))
+        return torch.stack(columns, dim=1)
 
     return Contest(own, {"CG on PyTorch's kept graphs": by_iterations}, agree, model.note)
