@@ -40,7 +40,7 @@ for form, (subset, _, _) in FORMS.items():
         ("module", own_posterior, module),
     ]
     for side, fit, model in sides:
-        fit(model, X[:300], y[:300], form).covariance(images[:2])
+        fit(model, X, y, form).covariance(images)  # Kernels are compiled or loaded at their first use.
         posterior, fit_seconds = timed(fit, model, X, y, form)
         covariances, seconds = timed(posterior.covariance, images)
         line = f"{form:22}{side:14} fit {fit_seconds:7.3f} s, predict {1000 * seconds / len(images):7.3f} ms"

@@ -160,11 +160,12 @@ class WhitenedForms(LayerForms):
         widest = max([count] + [len(grid) for grid, _, _ in rows.factors if grid.shape[1] > 1])
         entries = tuned(xp, host=_CACHED_ENTRIES, device=panel_entries(xp))
 
-        pieces = []
-        for run in batches(samples, max(entries // (widest * order), _FEWEST_SAMPLES)):
+        def of_run(run: slice) -> Array:
             whitened = _whitened(rows[run.start * count : run.stop * count], matrices)
-            pieces.append(_grouped_products(whitened, whitened, size))
-        return xp.concatenate(pieces)
+            return _grouped_products(whitened, whitened, size)
+
+        runs = batches(samples, max(entries // (widest * order), _FEWEST_SAMPLES))
+        return xp.concatenate(threaded_map(of_run, runs, xp))
 
     def _on_grids(self, grids: list[Indices]) -> list[Array]:
         """Return L⁻ᵀ's rows for each grid. With the inputs first, one product serves all the units."""
