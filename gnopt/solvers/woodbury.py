@@ -22,7 +22,7 @@ from gnopt.matrices.base import Matrix
 from gnopt.matrices.rows import Rows
 from gnopt.solvers.approximation import Approximation, first_nonzero, gaussian
 from gnopt.solvers.base import Method
-from gnopt.solvers.cholesky import Cholesky
+from gnopt.solvers.cholesky import FACTOR_ROUNDING, Cholesky
 from gnopt.solvers.factor import Factor
 from gnopt.solvers.saved.archive import Archive, Arrays
 
@@ -112,10 +112,15 @@ class Woodbury(Approximation):
             grouped = whitened.T.astype(np.float64, copy=False).reshape(-1, size, self.rank)
             remainders = whole - grouped @ grouped.mT
 
-        rounding = _DIFFERENCE_ROUNDINGS * float(np.finfo(B.dtype).eps)
+        squares = whole.diagonal(0, 1, 2)
+        unexplained = remainders.diagonal(0, 1, 2)
+        errors = _DIFFERENCE_ROUNDINGS * float(np.finfo(B.dtype).eps) * squares
         if self.is_exact:
-            rounding += self._core_rounding
-        is_accurate = rounding * whole.diagonal(0, 1, 2) <= rtol * remainders.diagonal(0, 1, 2)
+            # The factor's rounding also adds at most ε·‖B‖²·‖c‖² for a row's coefficients c on B, and what
+            # is unexplained is at least μ·‖c‖². That is the tighter bound where B explains nearly all.
+            by_coefficients = FACTOR_ROUNDING * self.trace / self.shift * abs(unexplained)
+            errors += B.xp.minimum(self._core_rounding * squares, by_coefficients)
+        is_accurate = errors <= rtol * unexplained
         if self.matrix.comm.decide(bool(is_accurate.all())):
             return remainders / self.shift
         if B.dtype == np.float64:

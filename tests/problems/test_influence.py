@@ -12,7 +12,16 @@ import gnopt
 from gnopt import nn
 from gnopt.memory import Limit
 from gnopt.problems.uncertainty.influence_job import InfluenceJob
-from tests.oracles import LOSSES, assert_close, complex_step, dense_gauss_newton, mean_loss, mlp, targets_for
+from tests.oracles import (
+    LOSSES,
+    assert_close,
+    complex_step,
+    dense_gauss_newton,
+    dense_jacobian,
+    mean_loss,
+    mlp,
+    targets_for,
+)
 
 NET = mlp(4, 6, 3, activation=nn.Tanh)
 X, NEW = np.split(np.random.default_rng(0).standard_normal((34, 4)), [30])
@@ -233,3 +242,15 @@ def test_a_sequence_s_column_is_its_influence_when_alone():
     for j in range(2):
         torch.testing.assert_close(table[:, j], influence(tokens[[j]], labels[[j]]))
     assert not table[:, 2].any()
+
+
+def test_few_rows_and_a_small_damping_need_no_solve(rng, monkeypatch):
+    """A training sample's gradient lies in the rows' span, so its Woodbury form cancels a long way."""
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.SMALL", 0)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.Inverse.forms", None)
+    net = mlp(4, 200, 1, activation=nn.ReLU)
+    y = rng.standard_normal((30, 1))
+    left, values, _ = np.linalg.svd(dense_jacobian(net, X)[:, 0] / 30**0.5, full_matrices=False)
+    leverages = left**2 @ (values**2 / (values**2 + 1e-6))
+    found = gnopt.self_influence(net, X, y, damping=1e-6)
+    np.testing.assert_allclose(found, leverages * (net(X) - y)[:, 0] ** 2, rtol=1e-6)
