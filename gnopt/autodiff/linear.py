@@ -127,7 +127,9 @@ def linearize(
             plain_values = [concrete(value) for value in values]
             witness = _witness(graph, plain_values, inputs)
             return replace(linear, graph=singularities.careful(linear.graph), witness=witness)
-    use_plain_products(linear.graph, factors)
+    # Traced factors are being recorded, and may not be finite when that record is replayed.
+    if not any(isinstance(factor, Tracer) for factor in factors):
+        use_plain_products(linear.graph)
     return linear
 
 
@@ -170,11 +172,8 @@ def factor_slots(derivative: Graph, products: set[Primitive] = _PRODUCTS) -> lis
     return slots
 
 
-def use_plain_products(derivative: Graph, factors: list[Array]) -> None:
+def use_plain_products(derivative: Graph) -> None:
     """Where every factor is finite, 0·∞ cannot arise, and ``multiply`` is faster than ``scale``."""
-    # Traced factors are being recorded, and may not be finite when that record is replayed.
-    if any(isinstance(factor, Tracer) for factor in factors):
-        return
     for slot, operation in enumerate(derivative.operations):
         if operation.primitive is scale:
             derivative.operations[slot] = Operation(multiply, *operation[1:])

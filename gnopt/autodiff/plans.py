@@ -18,11 +18,11 @@ from gnopt.autodiff import singularities
 from gnopt.autodiff.graph import Graph
 from gnopt.autodiff.incidents import beyond_doubt
 from gnopt.autodiff.linear import LinearMap, chain_rule, factor_slots, linearize, use_plain_products
-from gnopt.autodiff.tracer import Recording, concrete
+from gnopt.autodiff.tracer import Recording, Tracer, concrete
 from gnopt.backend import Array, is_number, on_device
 
 _CALLS_WITHOUT_PLAN = 2
-"""Making a plan takes about as long as two derivatives without one."""
+"""Making a plan adds half to the time of a derivative, which a function that is used once would not repay."""
 
 _KEPT_STRUCTURES = 32
 _MOST_OPERATIONS = 1 << 14
@@ -60,10 +60,10 @@ class _Plan:
         self._constants_from_values, _ = recording.finish(list(linear.graph.constants.values()))
 
         self._factor_slots = factor_slots(linear.graph)
-        constants = self._constants_at(values, linear.graph)
-        use_plain_products(linear.graph, [constants[slot] for slot in self._factor_slots])
+        if self._traced_constants(values, linear.graph).isdisjoint(self._factor_slots):
+            use_plain_products(linear.graph)
         # The constants are named by their slots, and each point brings its own.
-        placeholders = dict.fromkeys(constants, np.empty(0))
+        placeholders = dict.fromkeys(linear.graph.constants, np.empty(0))
         self._linear = replace(linear, graph=linear.graph.with_constants(placeholders))
 
     def is_for(self, graph: Graph, leaves: Hashable) -> bool:
@@ -72,7 +72,9 @@ class _Plan:
     def derivative_at(self, graph: Graph, values: Sequence[Array]) -> LinearMap | None:
         """Return the derivative, or None at a singular point, which needs the care of ``linearize``."""
         linear = self._linear
-        constants = self._constants_at(values, linear.graph)
+        with np.errstate(all="ignore"):
+            computed = self._constants_from_values(*[values[slot] for slot in self._array_slots])
+        constants = dict(zip(linear.graph.constants, computed, strict=True))
         if not singularities.all_finite([constants[slot] for slot in self._factor_slots], graph, values):
             return None
         here = linear.graph.with_constants(constants)
@@ -83,10 +85,13 @@ class _Plan:
             self._transposed = self._record_transpose(cotangent, constants)
         return self._transposed(cotangent, *constants.values())
 
-    def _constants_at(self, values: Sequence[Array], linear_graph: Graph) -> dict[int, Array]:
-        with np.errstate(all="ignore"):
-            constants = self._constants_from_values(*[values[slot] for slot in self._array_slots])
-        return dict(zip(linear_graph.constants, constants, strict=True))
+    def _traced_constants(self, values: Sequence[Array], linear_graph: Graph) -> set[int]:
+        """Return the slots of the constants that an outer recording will trace."""
+        program = self._constants_from_values
+        inputs = zip(program.inputs, self._array_slots, strict=True)
+        traced = program.dependents([place for place, slot in inputs if isinstance(values[slot], Tracer)])
+        outputs = zip(program.outputs, linear_graph.constants, strict=True)
+        return {slot for place, slot in outputs if place in traced}
 
     def _record_transpose(self, cotangent: Array, constants: dict[int, Array]) -> Graph:
         """Return the graph from a cotangent and the constants to Jᵀ·g. It takes any number of directions."""
