@@ -57,15 +57,17 @@ def finite_array(value: Any, name: str, first_row: int = 0) -> Array:
     raise InputError(f"{name}[{where}] is {to_host(array[place])}; every value must be finite")
 
 
-def finite_sparse(matrix: Sparse, name: str) -> Sparse:
-    """A copy of a sparse matrix, in coordinate form, if it is real with no NaN or infinity."""
-    entries = scipy_module("sparse", matrix).coo_array(matrix, copy=True)
-    is_finite = np.isfinite(real_array(entries.data, name))
-    if not is_finite.all():
-        bad = int(is_finite.argmin())
-        where = ", ".join(str(axis[bad]) for axis in entries.coords)
-        raise InputError(f"{name}[{where}] is {entries.data[bad]}; every value must be finite")
-    return entries
+def finite_sparse(matrix: Sparse, name: str, form: str = "coo") -> Sparse:
+    """A copy of a sparse matrix in one of SciPy's forms, if it is real with no NaN or infinity."""
+    if matrix.ndim != 2:  # Only coordinates can hold it, until its shape is refused.
+        form = "coo"
+    copy = getattr(scipy_module("sparse", matrix), f"{form}_array")(matrix, copy=True)
+    if np.isfinite(real_array(copy.data, name)).all():
+        return copy
+    entries = copy.tocoo()
+    bad = int(np.isfinite(entries.data).argmin())
+    where = ", ".join(str(axis[bad]) for axis in entries.coords)
+    raise InputError(f"{name}[{where}] is {entries.data[bad]}; every value must be finite")
 
 
 def working_dtype(dtype: Any) -> np.dtype[Any]:

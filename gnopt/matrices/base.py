@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias, cast, overlo
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from gnopt.backend import Array, Indices, batches, namespace, placed, to_host
+from gnopt.backend import Array, Indices, Sparse, batches, namespace, placed, to_host
 from gnopt.checks import finite_array, require_memory, whole_number, working_dtype
 from gnopt.device import limited_by
 from gnopt.errors import InputError
@@ -81,6 +81,7 @@ class Matrix(PickledByValue, ABC):
     ``jacobian`` is this rank's rows of A if K is known to be AᵀA, and otherwise None.
     ``has_entries`` is False if a block costs a whole product for each of its columns.
     ``is_stored`` says that the user holds every entry, so that reading them all is never too dear.
+    ``sparse_terms`` bounds the entries of ``sparse_entries()``, and is None unless K is known to be sparse.
     ``rounding`` is the relative error of the entries of ``in_float64()``.
     ``layout`` gives the shape of each named parameter, in order, if K's rows have names.
     ``aliases`` maps each further name of a tied parameter to its name in ``layout``.
@@ -90,6 +91,7 @@ class Matrix(PickledByValue, ABC):
     ndim = 2
     has_entries = True
     is_stored = False
+    sparse_terms: int | None = None
     rounding = float(np.finfo(np.float64).eps)
     jacobian: "Jacobian | None" = None
     layout: Mapping[str, tuple[int, ...]] = MappingProxyType({})
@@ -125,6 +127,14 @@ class Matrix(PickledByValue, ABC):
 
     def _in_float64(self) -> "Matrix":
         """Return the same stored values under float64 arithmetic. Only float32 matrices are asked."""
+        raise NotImplementedError
+
+    def dense_entries(self) -> Array:
+        """All of K, in a new row-major array."""
+        return self.block(slice(None), slice(None))
+
+    def sparse_entries(self) -> Sparse:
+        """K in compressed rows, which must not be changed. Only a matrix with ``sparse_terms`` is asked."""
         raise NotImplementedError
 
     def ordering(self) -> list[Indices] | None:

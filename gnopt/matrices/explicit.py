@@ -61,15 +61,18 @@ def from_entries(
     return EntryMatrix(block, whole_number(n, "n"), product, memory_budget)
 
 
-def as_matrix(K: Any) -> Matrix:
-    """K as a ``Matrix``, if it is one already or is a symmetric array, sparse matrix or operator."""
+def as_matrix(K: Any, copy: bool = True) -> Matrix:
+    """K as a ``Matrix``, if it is one already or is a symmetric array, sparse matrix or operator.
+
+    An array need not be copied by a caller whose result does not hold the matrix.
+    """
     if isinstance(K, Matrix):
         return K
     if hasattr(K, "matvec"):
         return OperatorMatrix(K)
     if is_sparse(K):
-        return SparseMatrix(finite_sparse(K, "K"))
-    return ArrayMatrix(finite_array(K, "K"))
+        return SparseMatrix(finite_sparse(K, "K", "csr"))
+    return ArrayMatrix(finite_array(K, "K"), copy)
 
 
 class EntryMatrix(Matrix):
@@ -126,9 +129,14 @@ class EntryMatrix(Matrix):
                 result[across] += tile.T @ vectors[down]
         return result
 
+    def dense_entries(self) -> Array:
+        if self._keeps_entries:  # A solve's products would otherwise read them all again.
+            return self._entries.copy()
+        return super().dense_entries()
+
     @cached_property
     def _entries(self) -> Array:
-        return self.block(slice(None), slice(None))
+        return super().dense_entries()
 
     def _in_float64(self) -> Matrix:
         twin = _with_float64_arithmetic(self)
@@ -154,16 +162,21 @@ class EntryMatrix(Matrix):
 
 
 class ArrayMatrix(Matrix):
-    """A copy of a dense array."""
+    """A dense array, which is copied unless the matrix is for one call only."""
 
     is_stored = True
 
-    def __init__(self, values: Array) -> None:
+    def __init__(self, values: Array, copy: bool = True) -> None:
         order = _order_of(values.shape)
         costs = _dense_costs(order, _DENSE_ENTRY_COST, _GATHERED_ENTRY_COST)
         super().__init__(order, working_dtype(values.dtype), costs, namespace(values))
-        self._values = self.xp.array(values, self.dtype)
+        is_contiguous = values.flags.c_contiguous or values.flags.f_contiguous  # As BLAS needs it.
+        self._values = values.astype(self.dtype, copy=copy or not is_contiguous)
         _require_symmetric(self._values, np.arange(order))
+
+    def dense_entries(self) -> Array:
+        self._require_room(self._values.size)
+        return self._values.astype(self.dtype, order="C")
 
     def _product(self, vectors: Array) -> Array:
         if self._values.dtype == vectors.dtype:
@@ -200,7 +213,12 @@ class SparseMatrix(Matrix):
         costs = Costs(_SPARSE_ENTRY_COST * values.nnz, _GATHERED_ENTRY_COST)
         super().__init__(order, working_dtype(values.dtype), costs, namespace(values))
         self._values = scipy_module("sparse", values).csr_array(values, dtype=self.dtype)
+        self._values.sum_duplicates()
+        self.sparse_terms = self._values.nnz
         _require_symmetric(self._values, np.arange(order))
+
+    def sparse_entries(self) -> Sparse:
+        return self._values
 
     def _product(self, vectors: Array) -> Array:
         return self._values @ vectors
@@ -294,8 +312,16 @@ def _dense_asymmetry(values: Array) -> tuple[int, int] | None:
 
 def _sparse_asymmetry(values: Sparse) -> tuple[int, int] | None:
     """Return the same for a sparse matrix."""
+    mirrored = values.T.tocsr()
+    parts = [
+        (values.indptr, mirrored.indptr),
+        (values.indices, mirrored.indices),
+        (values.data, mirrored.data),
+    ]
+    if all((own == other).all() for own, other in parts):  # The usual case, at a third of the cost.
+        return None
     scales = _row_scales(values.diagonal(), values.data)
-    gaps = (values - values.T).tocoo()
+    gaps = (values - mirrored).tocoo()
     is_large = abs(gaps.data) > _SYMMETRY_RTOL * scales[gaps.row] * scales[gaps.col]
     if not is_large.any():
         return None

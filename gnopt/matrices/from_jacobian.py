@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,7 @@ def from_jacobian(J: Any) -> GramMatrix:
     Arrays and sparse matrices are copied. An operator must not change while K is in use.
     """
     if is_sparse(J):
-        J = finite_sparse(J, "J")
+        J = finite_sparse(J, "J", "csc")
     elif not hasattr(J, "matvec"):
         J = finite_array(J, "J")
     if len(J.shape) != 2 or 0 in J.shape:
@@ -72,8 +73,9 @@ def _by_columns(J: Array) -> Array:
 def _from_sparse(J: Sparse) -> GramMatrix:
     count = J.shape[1]
     by_columns = scipy_module("sparse", J).csc_array(J, dtype=working_dtype(J.dtype))
+    by_columns.sum_duplicates()
     costs = Costs(product=40 * J.nnz + count, entry=20 * J.nnz / count)
-    return _gram_matrix([SparseJacobian(by_columns)], costs)
+    return _gram_matrix([SparseJacobian(by_columns)], costs, _SparseGramMatrix)
 
 
 def _from_operator(J: Any) -> GramMatrix:
@@ -81,10 +83,24 @@ def _from_operator(J: Any) -> GramMatrix:
     return _gram_matrix([_CheckedOperator(J)], Costs(product=20 * (rows + count), entry=rows))
 
 
-def _gram_matrix(panels: Sequence[Jacobian], costs: Costs) -> GramMatrix:
+def _gram_matrix(panels: Sequence[Jacobian], costs: Costs, kind: type[GramMatrix] = GramMatrix) -> GramMatrix:
     first = panels[0]
     jacobian = StackedJacobian(panels, first.shape[1], first.dtype, first.xp)
-    return GramMatrix(jacobian, costs, origin=lambda: {"data": _fingerprint(jacobian)})
+    return kind(jacobian, costs, origin=lambda: {"data": _fingerprint(jacobian)})
+
+
+class _SparseGramMatrix(GramMatrix):
+    """JᵀJ for a J in compressed columns, which is the only panel."""
+
+    @cached_property
+    def sparse_terms(self) -> int:  # type: ignore[override]
+        """A row of J with n entries adds n² terms to K."""
+        J = self.jacobian.panels[0].values
+        return int((self.xp.bincount(J.indices, minlength=1) ** 2).sum())
+
+    def sparse_entries(self) -> Sparse:
+        J = self.jacobian.panels[0].values
+        return (J.T @ J).tocsr()
 
 
 class _CheckedOperator(OperatorJacobian):

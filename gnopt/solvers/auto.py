@@ -10,6 +10,7 @@ K is p × p, and A is its weighted Jacobian, if it has one: K = AᵀA.
    back on. The list depends on the kind of matrix: see ``_iterative_candidates``.
 3. If an exact method fits at all, it ends the list. It replaces the first candidate whose set-up and typical
    iterations would cost more than it does, and all after that one.
+4. For a sparse K, a sparse factor may replace any candidate after the plain iterations, and end the list.
 
 ``switching`` decides when the solve moves down the list. The list is made lazily, so a probe of K is paid for
 only if the solve gets that far. Nothing is timed, so the same problem always gets the same choice. The
@@ -32,6 +33,7 @@ from gnopt.solvers.kronecker import DIAGONAL, KRONECKER, UNITS
 from gnopt.solvers.leading_rows import LeadingRows
 from gnopt.solvers.low_rank import DEFAULT_RANK, LOW_RANK
 from gnopt.solvers.rows import ALL_ROWS, SAMPLED, SampledRows
+from gnopt.solvers.sparse.method import SPARSE, Plan, SparseIfCheaper
 from gnopt.solvers.switching import TYPICAL_ITERATIONS, Candidate, iteration_work
 from gnopt.solvers.woodbury import affordable_rank
 
@@ -46,6 +48,10 @@ _NEGLIGIBLE_WORK = 2e8
 
 _SPARSE_ROW_WORK = 4000
 """K is taken for sparse if a product costs fewer multiply-adds than this for each of its rows."""
+
+_SPARSE_FACTOR_MARGIN = 3
+"""A sparse factor may cost this many times the price of an inexact candidate. Where plain iterations are too
+slow for a sparse K, the other candidates seldom finish within the typical iterations."""
 
 _COMPACT_ROW_SHARE = 1 / 4
 _USEFUL_SAMPLE = 1000
@@ -135,12 +141,35 @@ def candidates(
 ) -> Iterator[Candidate]:
     """Yield the preconditioners to try in turn, for this many right-hand sides, with ``sampled`` for rows."""
     problem = _Problem(K, damping, replace(settings, is_automatic=True), columns, sampled)
+    if problem.applies(SPARSE):
+        return _or_sparse_factor(problem, _general_candidates(problem))
+    return _general_candidates(problem)
+
+
+def _or_sparse_factor(problem: _Problem, others: Iterator[Candidate]) -> Iterator[Candidate]:
+    """Yield the candidates, each of which gives way to a cheap sparse factor when it is to be built."""
+    plan = Plan(problem.K, problem.settings)
+    for other in others:
+        if other.method.is_identity:
+            yield other
+            continue
+        work = other.price * iteration_work(problem.K, problem.columns)
+        if not other.method.is_exact:
+            work *= _SPARSE_FACTOR_MARGIN
+        choice = SparseIfCheaper(plan, work, other.method)
+        yield other._replace(method=choice, reason="K is sparse, and this suits the fill of its factor")
+        if choice.is_sparse:
+            return
+
+
+def _general_candidates(problem: _Problem) -> Iterator[Candidate]:
+    """Yield the iterative candidates that are cheaper than an exact method, and then that."""
     exact = min(_exact_candidates(problem), key=lambda candidate: candidate.setup, default=None)
     if exact is None:
         yield from _iterative_candidates(problem)
         return
 
-    negligible_setup = _NEGLIGIBLE_WORK / iteration_work(K, columns)
+    negligible_setup = _NEGLIGIBLE_WORK / iteration_work(problem.K, problem.columns)
     if exact.setup > negligible_setup:
         for candidate in _iterative_candidates(problem):
             # From here on, the exact method is the cheaper way to finish.

@@ -160,19 +160,11 @@ class Cholesky:
 
     def is_singular(self) -> bool:
         """Return whether it took a jitter, or a pivot is no more than the rounding of its diagonal entry."""
-        rounding = _PIVOT_ROUNDING * self._bands.count * self._diagonal_of_s
-        return bool(self.jitter > 0 or (self.pivots() <= rounding).any())
+        return bool(self.jitter > 0) or has_lost_pivot(self.pivots(), self._diagonal_of_s)
 
     def rounding_error(self) -> float:
-        """Return an estimate of the relative error of LLᵀ in its worst direction, and so of its logdet's.
-
-        Entry (i, j) is rounded by about ε·√(SᵢᵢSⱼⱼ), which moves both by up to ε·Σ Sᵢᵢ·((LLᵀ)⁻¹)ᵢᵢ. That sum
-        is estimated from random probes. S is one matrix, not a stack.
-        """
-        draws = np.random.default_rng(_ROUNDING_SEED).standard_normal((self._bands.count, _ROUNDING_PROBES))
-        probes = self._xp.asarray(draws) * abs(self._diagonal_of_s[:, None]) ** 0.5
-        amplification = float((self.whiten(probes) ** 2).sum()) / _ROUNDING_PROBES
-        return self._comm.decide(FACTOR_ROUNDING * amplification)
+        """Return ``estimated_rounding``. S is one matrix, not a stack."""
+        return self._comm.decide(estimated_rounding(self.whiten, self._diagonal_of_s))
 
     # Solves and products
 
@@ -245,12 +237,12 @@ class Cholesky:
             matrix = self._xp.asarray(added)
 
         own_diagonal = self._diagonal_of_s[..., self._bands.mine]
-        for share in _JITTERS:
-            jitter = share * self._scale
+
+        def succeeds(jitter: Array | float) -> bool:
             self._packed[self._on_diagonal] = own_diagonal + jitter + shift
-            if self._factorize(matrix):
-                return jitter
-        raise IndefiniteError("K is not positive semidefinite: a block of it has a negative eigenvalue")
+            return self._factorize(matrix)
+
+        return least_jitter(succeeds, self._scale)
 
     def _factorize(self, added: Array | None) -> bool:
         """Write L, one band of columns after another, and return whether the matrix is positive definite."""
@@ -321,6 +313,31 @@ class Cholesky:
             panel += added[..., band.rows, band.rows.stop :]
         panel -= band_rows[..., earlier] @ below[..., earlier].mT
         below[..., band.rows] = solve_lower(band_rows[..., band.rows], panel).mT
+
+
+def least_jitter(succeeds: Callable[[Array | float], bool], scale: Array | float) -> Array | float:
+    """Return the least addition to the diagonal with which a factorisation ``succeeds``."""
+    for share in _JITTERS:
+        if succeeds(share * scale):
+            return share * scale
+    raise IndefiniteError("K is not positive semidefinite: a block of it has a negative eigenvalue")
+
+
+def has_lost_pivot(pivots: Array, diagonal: Array) -> bool:
+    """Return whether a pivot is no more than the rounding of its entry on S's diagonal."""
+    return bool((pivots <= _PIVOT_ROUNDING * diagonal.shape[-1] * diagonal).any())
+
+
+def estimated_rounding(whiten: Callable[[Array], Array], diagonal: Array) -> float:
+    """Return an estimate of the relative error of LLᵀ in its worst direction, and so of its logdet's.
+
+    Entry (i, j) is rounded by about ε·√(SᵢᵢSⱼⱼ), which moves both by up to ε·Σ Sᵢᵢ·((LLᵀ)⁻¹)ᵢᵢ. That sum
+    is estimated from random probes. ``whiten`` applies L⁻¹, and ``diagonal`` is S's.
+    """
+    draws = np.random.default_rng(_ROUNDING_SEED).standard_normal((len(diagonal), _ROUNDING_PROBES))
+    probes = namespace(diagonal).asarray(draws) * abs(diagonal[:, None]) ** 0.5
+    amplification = float((whiten(probes) ** 2).sum()) / _ROUNDING_PROBES
+    return FACTOR_ROUNDING * amplification
 
 
 def inverse_of_lower(lower: Array) -> Array:

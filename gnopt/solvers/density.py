@@ -171,7 +171,7 @@ def spectral_density(K: Any, *, probes: int = 8, steps: int = 64, seed: int = 0)
     It takes ``probes``·``steps`` products in K's dtype, and holds four vectors if K is huge, whatever the
     number of steps. It resolves 1/``steps`` of the spectrum's range. Its noise falls with √(``probes``·p).
     """
-    K = as_matrix(K)
+    K = as_matrix(K, copy=False)
     probes, seed = checked_probes(K, probes, seed)
     order = K.shape[0]
     with K.comm.validating() as same:

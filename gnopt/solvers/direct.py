@@ -52,7 +52,7 @@ PLAIN = PlainMethod()
 def _own_upper_triangle(K: Matrix, bands: Bands) -> Array:
     """Return this rank's rows of K, filled at least from the diagonal on."""
     if K.comm.size == 1:
-        return K.block(slice(None), slice(None))
+        return K.dense_entries()
     own = K.xp.zeros((len(bands.mine), K.shape[0]))
     for rows, owner, local in bands:
         from_diagonal = slice(rows.start, None)

@@ -3,7 +3,7 @@
 An orthonormal basis Q grows by blocks. The eigenpairs (θ, y) of QᵀKQ give the Ritz pairs (θ, Qy), and the
 residuals Kv − θv of those that have not converged are the next block. A full basis is cut back to its best
 Ritz vectors. The first block is as wide as the number of pairs, so that repeated eigenvalues are found as
-often as they occur.
+often as they occur. Where a block's product is no cheaper than its columns', ``arpack`` is tried first.
 
 Wu and Simon, "Thick-restart Lanczos method for large symmetric eigenvalue problems", 2000.
 """
@@ -21,6 +21,7 @@ from gnopt.matrices.base import Matrix
 from gnopt.matrices.explicit import as_matrix
 from gnopt.progress import progress_bar
 from gnopt.solvers.approximation import Settings, gaussian, peak
+from gnopt.solvers.arpack import RESIDUAL_FLOOR, certified_pairs, suits_single_vectors
 from gnopt.solvers.cg import DampedMatrix
 from gnopt.solvers.rows import row_count
 from gnopt.solvers.singular import can_decompose, decompose
@@ -28,9 +29,6 @@ from gnopt.tensors import like
 
 _RESOLVED_SHARE = 1e-11
 """An eigenvalue this far below the largest has few right digits, unless it comes from A's singular values."""
-
-_RESIDUAL_FLOOR = 1e-13
-"""Relative to ‖K‖. Rounding in K's products allows no smaller residual."""
 
 _VECTORS_PER_PAIR = 6
 _FEWEST_VECTORS = 48
@@ -61,7 +59,7 @@ def eigenpairs(
     Each pair (θ, v) has ‖Kv − θv‖ ≤ max(rtol·|θ|, 10⁻¹³·‖K‖). K must be symmetric, but may be indefinite.
     """
     given = K
-    K = as_matrix(K).in_float64()
+    K = as_matrix(K, copy=False).in_float64()
     order = K.shape[0]
     with K.comm.validating() as same:
         if whole_number(k, "k") > order:
@@ -89,13 +87,20 @@ def _largest_pairs(
     # The basis, its images, and a copy of either while it grows.
     require_memory(3 * 8 * order * min(order, 2 * capacity), f"finding {k:,} eigenpairs", K.xp)
 
+    has_dense_fallback = order <= _LARGEST_DENSE and max_iterations > _PATIENCE
+    if order > 2 * capacity and suits_single_vectors(K):
+        iterations = _PATIENCE if has_dense_fallback else max_iterations
+        pairs = certified_pairs(K, k, rtol, iterations * k, rng)
+        if pairs is not None:
+            return pairs
+
     if order > max(2 * capacity, _ALWAYS_DENSE):
-        if order > _LARGEST_DENSE or max_iterations <= _PATIENCE:
+        if not has_dense_fallback:
             return _lanczos(K, k, capacity, rtol, max_iterations, rng)
         with suppress(ConvergenceError):
             return _lanczos(K, k, capacity, rtol, _PATIENCE, rng)
 
-    values, vectors = _descending_eigenpairs(DampedMatrix(K, 0.0), K.block(slice(None), slice(None)))
+    values, vectors = _descending_eigenpairs(DampedMatrix(K, 0.0), K.dense_entries())
     return values[:k], vectors[:, :k]
 
 
@@ -129,7 +134,7 @@ def _lanczos(
         residuals /= scale
 
         norms = M.norms(residuals.T)
-        tolerances = np.maximum(rtol * abs(to_host(values)) / scale, _RESIDUAL_FLOOR)
+        tolerances = np.maximum(rtol * abs(to_host(values)) / scale, RESIDUAL_FLOOR)
         unconverged = np.flatnonzero(norms > tolerances)
         if len(unconverged) == 0:
             return values, M.agreed(vectors.T)

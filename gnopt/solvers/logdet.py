@@ -22,6 +22,7 @@ from gnopt.device import limited_by
 from gnopt.errors import ConvergenceError, InputError
 from gnopt.estimates import standard_error
 from gnopt.matrices.base import Matrix
+from gnopt.matrices.explicit import as_matrix
 from gnopt.progress import progress_bar
 from gnopt.solvers import auto, cg
 from gnopt.solvers.approximation import Approximation, Settings
@@ -30,6 +31,7 @@ from gnopt.solvers.direct import DIRECT
 from gnopt.solvers.methods import checked_preconditioner, checked_problem
 from gnopt.solvers.quadrature import gauss_quadrature
 from gnopt.solvers.singular import Singular, can_decompose, decompose
+from gnopt.solvers.sparse.method import SPARSE, Plan, SparseIfCheaper
 
 SMALL = 2048
 """Up to this order, K takes at most 34 MB, and an exact answer is worth factorising it."""
@@ -80,6 +82,7 @@ def logdet(
 
     The error falls with the square root of ``probes``, and with the quality of the preconditioner.
     """
+    K = as_matrix(K, copy=False)
     K, damping, method, settings = checked_problem(K, damping, method, max_bytes=max_bytes, seed=seed)
     with K.comm.validating() as same:
         same["numbers of probes"] = whole_number(probes, "probes", 2)
@@ -126,7 +129,10 @@ def reported_error(rounding: float, value: float, order: int) -> float:
 def _automatic_preconditioner(K: Matrix, damping: float, settings: Settings, probes: int) -> Approximation:
     budget = DIRECT.budget(K, replace(settings, is_automatic=True))
     if K.shape[0] <= SMALL and DIRECT.nbytes(K, settings) <= budget:
-        return checked_build(DIRECT, K, damping, settings)
+        exact: Method = DIRECT
+        if SPARSE.unmet_need(K) is None:
+            exact = SparseIfCheaper(Plan(K, settings), DIRECT.setup_work(K, settings), DIRECT)
+        return checked_build(exact, K, damping, settings)
     # A quadrature needs about half the digits of a solve, and so half its iterations.
     return auto.first_preconditioner(K, damping, settings, columns=probes // 2)
 

@@ -14,11 +14,15 @@ from gnopt.solvers.hierarchical.method import HIERARCHICAL
 from gnopt.solvers.kronecker import DIAGONAL, KRONECKER, UNITS
 from gnopt.solvers.low_rank import LOW_RANK
 from gnopt.solvers.rows import ALL_ROWS, SAMPLED
+from gnopt.solvers.sparse.method import SPARSE
 
 METHODS: dict[str, Method] = {
     method.name: method
     for method in (HIERARCHICAL, LOW_RANK, SAMPLED, KRONECKER, UNITS, ALL_ROWS, DIRECT, DIAGONAL, PLAIN)
 }
+"""Those that apply to a model's K."""
+
+ALL_METHODS = METHODS | {SPARSE.name: SPARSE}
 
 
 def as_method(method: str | Method) -> Method:
@@ -27,7 +31,7 @@ def as_method(method: str | Method) -> Method:
         return method
     if isinstance(method, type) and issubclass(method, Method):
         raise InputError(f"the method must be an object, such as {method.__name__}(), not its class")
-    named = {AUTOMATIC.name: AUTOMATIC, **METHODS}
+    named = {AUTOMATIC.name: AUTOMATIC, **ALL_METHODS}
     return named[one_of(method, named, "method")]
 
 

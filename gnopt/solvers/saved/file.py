@@ -16,13 +16,14 @@ from gnopt.solvers.approximation import Approximation
 from gnopt.solvers.direct import Direct, Identity
 from gnopt.solvers.hierarchical.elimination import Hierarchical
 from gnopt.solvers.kronecker import RotatedDiagonal
-from gnopt.solvers.methods import METHODS
+from gnopt.solvers.methods import ALL_METHODS
 from gnopt.solvers.saved.archive import Archive, opened_archive, reported_as_damage, write_archive
 from gnopt.solvers.saved.fingerprint import Fingerprint, fingerprint_of
+from gnopt.solvers.sparse.factor import SparseDirect
 from gnopt.solvers.woodbury import Woodbury
 from gnopt.storage import PathLike
 
-_FORMS: dict[str, type[Hierarchical | Woodbury | RotatedDiagonal | Direct | Identity]] = {
+_FORMS: dict[str, type[Hierarchical | Woodbury | RotatedDiagonal | Direct | SparseDirect | Identity]] = {
     "hierarchical": Hierarchical,
     "low_rank": Woodbury,
     "sampled": Woodbury,
@@ -31,6 +32,7 @@ _FORMS: dict[str, type[Hierarchical | Woodbury | RotatedDiagonal | Direct | Iden
     "units": RotatedDiagonal,
     "diagonal": RotatedDiagonal,
     "direct": Direct,
+    "sparse": SparseDirect,
     "cg": Identity,
 }
 """The class that each method builds."""
@@ -99,7 +101,7 @@ def load_approximation(
             if expected.comm.size == ranks.size and expected.xp is xp:
                 K = expected
 
-        method = METHODS[header.method]
+        method = ALL_METHODS[header.method]
         with ranks.together():
             require_memory(archive.nbytes / ranks.size, f"the approximation in {path}", xp)
         P = _FORMS[header.method].from_arrays(archive, K, header.damping, method)

@@ -1,0 +1,168 @@
+"""The loops of a sparse Cholesky factorisation S = LLᵀ, one row of L after another.
+
+Row k of L solves L[:k, :k]·l = S[:k, k]. In the *elimination tree*, the parent of column j is the row of its
+first entry below the diagonal. The nonzeros of l lie on the tree's paths from those of S[:k, k] up to k, so
+they can be counted before any is stored.
+
+A matrix is given as SciPy's compressed rows or columns: ``starts`` and ``indices``. Of S, row k has only the
+entries up to the diagonal. L is held by columns, each of which begins with its diagonal entry.
+
+Liu, "The role of elimination trees in sparse factorization", 1990.
+"""
+
+import numpy as np
+
+from gnopt.backend import Array, Indices
+from gnopt.kernels.compiling import kernel, subroutine
+
+
+@kernel()
+def count_columns(starts: Indices, indices: Indices, most_entries: float) -> tuple[Indices, Indices]:
+    """Return each column's parent and its number of entries, or stop once those pass ``most_entries``."""
+    order = len(starts) - 1
+    parents = np.full(order, -1)
+    counts = np.full(order, 1)
+    last_row = np.full(order, -1)  # The last that was seen to have an entry in each column.
+    entries = order
+    for k in range(order):
+        last_row[k] = k
+        for place in range(starts[k], starts[k + 1]):
+            j = indices[place]
+            while last_row[j] != k:
+                last_row[j] = k
+                counts[j] += 1
+                entries += 1
+                if parents[j] < 0:
+                    parents[j] = k
+                j = parents[j]
+        if entries > most_entries:
+            break
+    return parents, counts
+
+
+@kernel()
+def factorize_rows(
+    starts: Indices,
+    indices: Indices,
+    values: Array,
+    shift: float,
+    parents: Indices,
+    factor_starts: Indices,
+    factor_rows: Array,
+    factor_values: Array,
+) -> bool:
+    """Fill in the factor of S + shift·I, and return whether that is positive definite."""
+    order = len(parents)
+    ends = factor_starts[:-1] + 1  # Of the part of each column that is known.
+    last_row = np.full(order, -1)
+    pattern = np.full(order, 0)
+    row = np.zeros(order)
+    for k in range(order):
+        # The columns of row k go to pattern[first:], each before its parent. The front is a path's space.
+        first = order
+        last_row[k] = k
+        for place in range(starts[k], starts[k + 1]):
+            j = indices[place]
+            row[j] += values[place]
+            length = 0
+            while last_row[j] != k:
+                last_row[j] = k
+                pattern[length] = j
+                length += 1
+                j = parents[j]
+            for step in range(length - 1, -1, -1):
+                first -= 1
+                pattern[first] = pattern[step]
+
+        pivot = row[k] + shift
+        row[k] = 0
+        for j in pattern[first:]:
+            entry = row[j] / factor_values[factor_starts[j]]
+            row[j] = 0
+            _subtract_column(row, entry, factor_rows, factor_values, factor_starts[j] + 1, ends[j])
+            pivot -= entry * entry
+            factor_rows[ends[j]] = k
+            factor_values[ends[j]] = entry
+            ends[j] += 1
+        if not pivot > 0:
+            return False
+        factor_rows[factor_starts[k]] = k
+        factor_values[factor_starts[k]] = np.sqrt(pivot)
+    return True
+
+
+@kernel(_nrt=False, error_model="numpy")
+def solve_forward(starts: Indices, rows: Array, values: Array, x: Array) -> None:
+    """Overwrite the vector x with L⁻¹·x."""
+    for j in range(len(x)):
+        x[j] /= values[starts[j]]
+        _subtract_column(x, x[j], rows, values, starts[j] + 1, starts[j + 1])
+
+
+@kernel(_nrt=False, error_model="numpy", fastmath={"reassoc", "contract"})
+def solve_backward(starts: Indices, rows: Array, values: Array, x: Array) -> None:
+    """Overwrite the vector x with L⁻ᵀ·x."""
+    for j in range(len(x) - 1, -1, -1):
+        known = 0.0
+        for place in range(np.uint64(starts[j] + 1), np.uint64(starts[j + 1])):
+            known += values[place] * x[rows[place]]
+        x[j] = (x[j] - known) / values[starts[j]]
+
+
+@subroutine()
+def _subtract_column(x: Array, factor: float, rows: Array, values: Array, start: int, stop: int) -> None:
+    # Unsigned indices, as the rows are too, spare Numba's test for negative ones.
+    for place in range(np.uint64(start), np.uint64(stop)):
+        x[rows[place]] -= factor * values[place]
+
+
+@kernel()
+def separator_size(starts: Indices, indices: Indices) -> int:
+    """Return roughly how many vertices it takes to cut a graph in two. Each edge is given both ways.
+
+    The vertices at one distance from a far corner cut the nearer from the further, and so do those at the
+    next distance. The smaller of the two is taken, at the distance and in the component where it is largest.
+    """
+    order = len(starts) - 1
+    from_root = np.full(order, -1)
+    from_corner = np.full(order, -1)
+    queue = np.full(order, 0)
+    widths = np.full(order, 0)
+    size = 0
+    for root in range(order):
+        if from_root[root] >= 0:
+            continue
+        corner = queue[_search_breadth_first(starts, indices, root, from_root, queue) - 1]
+        count = _search_breadth_first(starts, indices, corner, from_corner, queue)
+        widths[:count] = 0
+        edge_ends = 0
+        for vertex in queue[:count]:
+            widths[from_corner[vertex]] += 1
+            edge_ends += starts[vertex + 1] - starts[vertex] - 1  # Less the diagonal entry.
+
+        # A tree has wide levels too, but one vertex cuts it. Each further edge adds at most one.
+        beyond_tree = edge_ends // 2 - (count - 1)
+        for distance in range(1, count):
+            size = max(size, min(widths[distance - 1], widths[distance], 1 + beyond_tree))
+    return size
+
+
+@subroutine()
+def _search_breadth_first(
+    starts: Indices, indices: Indices, root: int, distances: Indices, queue: Indices
+) -> int:
+    """Put the root's component in the queue, nearest first, and return its size. Unseen distances are −1."""
+    distances[root] = 0
+    queue[0] = root
+    count = 1
+    done = 0
+    while done < count:
+        vertex = queue[done]
+        done += 1
+        for place in range(starts[vertex], starts[vertex + 1]):
+            neighbour = indices[place]
+            if distances[neighbour] < 0:
+                distances[neighbour] = distances[vertex] + 1
+                queue[count] = neighbour
+                count += 1
+    return count
