@@ -27,9 +27,6 @@ RESIDUAL_FLOOR = 1e-13
 
 _CHANCE_OF_A_MISS = 1e-6
 
-_CACHED_PRODUCT = 1e6
-"""An array whose product costs less stays in the cache, so that several vectors at once save little."""
-
 _LEAST_BASIS = 20
 """SciPy's own choice, unless 2k + 1 is more."""
 
@@ -38,8 +35,7 @@ def suits_single_vectors(K: Matrix) -> bool:
     """Return whether K is on the host, and a product with a block costs about as much as with each column."""
     if is_device(K.xp):
         return False
-    is_small_array = K.is_stored and K.costs.product < _CACHED_PRODUCT
-    return is_small_array or K.sparse_terms is not None or isinstance(K, OperatorMatrix)
+    return K.sparse_terms is not None or isinstance(K, OperatorMatrix)
 
 
 def certified_pairs(

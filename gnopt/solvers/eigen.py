@@ -87,21 +87,25 @@ def _largest_pairs(
     # The basis, its images, and a copy of either while it grows.
     require_memory(3 * 8 * order * min(order, 2 * capacity), f"finding {k:,} eigenpairs", K.xp)
 
-    has_dense_fallback = order <= _LARGEST_DENSE and max_iterations > _PATIENCE
-    if order > 2 * capacity and suits_single_vectors(K):
-        iterations = _PATIENCE if has_dense_fallback else max_iterations
-        pairs = certified_pairs(K, k, rtol, iterations * k, rng)
-        if pairs is not None:
-            return pairs
-
     if order > max(2 * capacity, _ALWAYS_DENSE):
-        if not has_dense_fallback:
-            return _lanczos(K, k, capacity, rtol, max_iterations, rng)
+        if order > _LARGEST_DENSE or max_iterations <= _PATIENCE:
+            return _iterated_pairs(K, k, capacity, rtol, max_iterations, rng)
         with suppress(ConvergenceError):
-            return _lanczos(K, k, capacity, rtol, _PATIENCE, rng)
+            return _iterated_pairs(K, k, capacity, rtol, _PATIENCE, rng)
 
     values, vectors = _descending_eigenpairs(DampedMatrix(K, 0.0), K.dense_entries())
     return values[:k], vectors[:, :k]
+
+
+def _iterated_pairs(
+    K: Matrix, k: int, capacity: int, rtol: float, max_iterations: int, rng: np.random.Generator
+) -> tuple[Array, Array]:
+    """Return the pairs by ARPACK if that suits K and succeeds, and otherwise by block Lanczos."""
+    if suits_single_vectors(K):
+        pairs = certified_pairs(K, k, rtol, max_iterations * k, rng)
+        if pairs is not None:
+            return pairs
+    return _lanczos(K, k, capacity, rtol, max_iterations, rng)
 
 
 def _lanczos(

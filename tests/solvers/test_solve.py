@@ -162,9 +162,12 @@ class TestAuto:
         matrix = gnopt.gauss_newton(mlp(100, 50, 4), rng.standard_normal((2000, 100)))
         assert gnopt.solve(matrix, rng.standard_normal(matrix.shape[0]), damping=100).method == "cg"
 
-    def test_a_sparse_matrix_is_scaled_first(self):
+    def test_a_sparse_matrix_is_scaled_first(self, rng):
         scales = np.logspace(-6, 6, 20_000)
-        solution = gnopt.solve(scipy.sparse.diags_array(scales), np.ones(20_000), damping=1e-6)
+        # These couplings are weak, but would fill a factor in.
+        couplings = 1e-8 * scipy.sparse.random_array((20_000, 20_000), density=2e-4, rng=rng)
+        matrix = scipy.sparse.diags_array(scales) + couplings + couplings.T
+        solution = gnopt.solve(matrix, np.ones(20_000), damping=1e-6)
         assert (solution.method, solution.iterations < 10) == ("diagonal", True)
         found = gnopt.logdet(scipy.sparse.diags_array(scales), damping=1e-6)
         assert found.value == pytest.approx(np.log(scales + 1e-6).sum())
