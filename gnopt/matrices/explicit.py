@@ -10,7 +10,7 @@ import numpy as np
 from gnopt.backend import Array, Indices, Sparse, batches, is_sparse, namespace, placed, scipy_module
 from gnopt.checks import finite_array, finite_sparse, real_array, whole_number, working_dtype
 from gnopt.errors import InputError
-from gnopt.matrices.base import Costs, Matrix, Request, checked_budget
+from gnopt.matrices.base import TILE, Costs, Matrix, Request, checked_budget
 from gnopt.memory import default_memory_budget
 
 Given = TypeVar("Given", bound=Matrix)
@@ -136,7 +136,10 @@ class EntryMatrix(Matrix):
 
     @cached_property
     def _entries(self) -> Array:
-        return super().dense_entries()
+        if self.shape[0] > TILE:
+            return super().dense_entries()
+        everything = np.arange(self.shape[0])
+        return self._read(everything, everything)  # One tile needs no copying into a block.
 
     def _in_float64(self) -> Matrix:
         twin = _with_float64_arithmetic(self)

@@ -160,6 +160,8 @@ def sparse_gram_entries(columns: Callable[[Indices], Sparse], requests: Sequence
     for rows, cols in requests:
         block = columns(rows).T @ columns(cols)
         blocks.append(block.toarray().ravel())
+    if len(blocks) == 1:  # Copying it would take longer than the sparse product did.
+        return blocks[0]
     return namespace(*blocks).concatenate(blocks)
 
 

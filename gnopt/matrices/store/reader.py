@@ -1,10 +1,11 @@
 """K from a store. Only one block for each thread is mapped at a time, unless the whole store is small."""
 
+import mmap
 import os
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -84,6 +85,19 @@ def _has_same_products(stored: GramMatrix, expect: GramMatrix) -> bool:
     return bool(abs(theirs - ours).max() <= SAME_FUNCTION_RTOL * abs(ours).max())
 
 
+class _Verified(NamedTuple):
+    """A file's ``stamp`` when its checksum was tested, and where its array lies.
+
+    A new stamp brings another test. ``values`` is the array itself, if the store is small.
+    """
+
+    stamp: tuple[int, ...]
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    values: Array | None
+
+
 class StoredPanel(Jacobian):
     """A range of rows. ``kept`` lists those that are stored, and the others read as zero."""
 
@@ -97,10 +111,8 @@ class StoredPanel(Jacobian):
         self._stored_dtype = self.dtype
         largest_block = max((block.bytes for block in panel.blocks), default=0)
         self._gathered_entries = max(_LEAST_GATHERED_ENTRIES, largest_block // 8)
-        # The stamp that each file had when its checksum was tested. A change brings another test.
-        self._verified: dict[str, tuple[int, ...]] = {}
+        self._verified: dict[str, _Verified] = {}
         self._is_small = is_small
-        self._in_memory: dict[str, Array] = {}
         for block in self._blocks:
             self._stamp(block)  # A missing or truncated file is refused at once.
 
@@ -157,6 +169,8 @@ class StoredPanel(Jacobian):
 
     def gathered(self, run: slice, indices: Indices) -> Array:
         """Some columns of a run of the kept rows."""
+        if len(self._blocks) == 1:  # It has all the columns, so they need no sorting out.
+            return self.xp.asarray(self._mapped(self._blocks[0]).T[indices, run], self.dtype).T
         result = np.empty((len(indices), run.stop - run.start), self.dtype)
         for block in self._blocks:
             first, stop = block.columns
@@ -170,33 +184,41 @@ class StoredPanel(Jacobian):
 
     def _mapped(self, block: Block) -> Array:
         """Return the block's values, mapped into the host's memory, once its file has passed its tests."""
-        path = self._paths[block.file]
         stamp = self._stamp(block)
-        if self._verified.get(block.file) != stamp:
-            self._in_memory.pop(block.file, None)
-            if zlib.crc32(np.memmap(path, mode="r").data) != block.crc32:
-                raise FormatError(
-                    f"{path} has been altered: it does not match its checksum; write the store again"
-                )
-            self._verified[block.file] = stamp
-        if block.file in self._in_memory:
-            return self._in_memory[block.file]
-        values = np.asarray(np.load(path, mmap_mode=None if self._is_small else "r"))
+        known = self._verified.get(block.file)
+        if known is None or known.stamp != stamp:
+            known = self._verified[block.file] = self._tested(block, stamp)
+        if known.values is not None:
+            return known.values
+        # ``np.load`` would parse the header again, which takes longer than reading a few columns.
+        with open(self._paths[block.file], "rb", buffering=0) as file:
+            memory = mmap.mmap(file.fileno(), block.bytes, access=mmap.ACCESS_READ)
+        return np.ndarray(known.shape, self._stored_dtype, memory, known.offset, known.strides)
+
+    def _tested(self, block: Block, stamp: tuple[int, ...]) -> _Verified:
+        path = self._paths[block.file]
+        if zlib.crc32(np.memmap(path, mode="r").data) != block.crc32:
+            raise FormatError(
+                f"{path} has been altered: it does not match its checksum; write the store again"
+            )
+        values = np.load(path, mmap_mode="r")
         first, stop = block.columns
         if values.shape != (len(self.kept), stop - first) or values.dtype != self._stored_dtype:
             raise FormatError(
                 f"{path} holds {values.dtype} of shape {values.shape}, which its manifest contradicts"
             )
-        if self._is_small:
-            self._in_memory[block.file] = values
-        return values
+        in_memory = np.array(values) if self._is_small else None
+        return _Verified(stamp, values.offset, values.shape, values.strides, in_memory)
 
     def _stamp(self, block: Block) -> tuple[int, ...]:
         """Return numbers that change whenever the block's file does."""
         path = self._paths[block.file]
-        if not is_present(path):
-            raise FormatError(f"{path} is missing; write the store again")
-        status = os.stat(path)
+        try:
+            status = os.stat(path)
+        except FileNotFoundError:
+            if not is_present(path):  # Another node may only just have made it.
+                raise FormatError(f"{path} is missing; write the store again") from None
+            status = os.stat(path)
         if status.st_size != block.bytes:
             raise FormatError(f"{path} is truncated; write the store again")
         return status.st_ino, status.st_mtime_ns, status.st_ctime_ns
