@@ -132,3 +132,16 @@ def test_a_format_that_pads_with_zeros_is_refused(padded):
 def test_a_huge_shape_is_refused():
     with pytest.raises(gnopt.BudgetError, match="needs"):
         gnopt.factorize(scipy.sparse.coo_array(([1.0], ([0], [0])), (10**13, 2)), 1)
+
+
+@pytest.mark.parametrize("biases", [False, True])
+def test_the_first_sweeps_come_near_the_minimum(biases, rng):
+    values = rng.standard_normal((60, 2)) @ rng.standard_normal((2, 50)) + rng.normal(0, 0.3, (60, 50))
+    values += biases * (3 + rng.standard_normal((60, 1)) + rng.standard_normal(50))
+    values[rng.random(values.shape) < 0.6] = np.nan
+    values[0] = np.nan
+    weights = rng.uniform(0.5, 2, values.shape)
+    fit = gnopt.factorize(values, 2, regularization=1, biases=biases, weights=weights)
+    assert fit.success
+    assert fit.history[0].value < 1.01 * fit.loss
+    assert not fit.U[0].any()

@@ -14,10 +14,11 @@ from gnopt.kernels.sparse_sweep import require_unpadded
 from gnopt.matrices.gram import GramMatrix
 from gnopt.matrices.indexing import positions
 from gnopt.optimize.levenberg_marquardt import Iteration, Outcome, State, Status
+from gnopt.problems.factorization.alternating import swept
 from gnopt.problems.factorization.cells import CELL_LOSSES, cell_weights, observed_cells
 from gnopt.problems.factorization.penalties import chosen_penalties
 from gnopt.problems.factorization.problem import FactorModel, LowRank, Penalties, descend
-from gnopt.problems.factorization.start import Start, starting_point
+from gnopt.problems.factorization.start import starting_point
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,11 +120,12 @@ def factorize(
         return callback is not None and bool(callback(state.history[-1]))
 
     with np.errstate(all="ignore"):  # A step that overflows is rejected like any other bad step.
-        x, strongest_penalty = starting_point(problem, rank, rng)
+        start = starting_point(problem, rank, rng)
         if regularization is None:
-            penalties, x = chosen_penalties(problem, Start(x, strongest_penalty), bias_regularization, rng)
+            penalties, x = chosen_penalties(problem, start, bias_regularization, rng)
         else:
             penalties = Penalties.of(regularization, bias_regularization)
+            x = swept(problem.under(penalties, start.x), start)
         state = State(x)
         outcome = descend(problem, penalties, state, max_iterations, should_stop)
     return _result(problem, rank, penalties, outcome, state.history)

@@ -68,6 +68,14 @@ class LowRank:
     penalties: Array
     tol: float
 
+    def under(self, penalties: Penalties, x: Array) -> "LowRank":
+        """Return the problem with these penalties, for parameters of the size of x."""
+        columns = x.size // sum(self.cells.shape)
+        by_column = namespace(x).full(columns, penalties.factors, float)
+        if self.biases:
+            by_column[-1] = penalties.biases
+        return replace(self, penalties=by_column)
+
     def grid(self, x: Array) -> Array:
         """Return U above V, of shape (m + n, k), with the offsets as the last column if there are any."""
         if self.loss == "poisson":
@@ -111,11 +119,7 @@ def descend(
     should_stop: Callable[[State], bool] = lambda state: False,
 ) -> Outcome:
     """Minimise the problem under these penalties, from ``state``, which is updated."""
-    columns = state.x.size // sum(problem.cells.shape)
-    by_column = namespace(state.x).full(columns, penalties.factors, float)
-    if problem.biases:
-        by_column[-1] = penalties.biases
-    problem = replace(problem, penalties=by_column)
+    problem = problem.under(penalties, state.x)
     first = problem.linearize(state.x, 0)
     if first is None:
         raise InputError("the loss or its gradient overflows; scale the values down")
