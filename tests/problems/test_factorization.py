@@ -3,6 +3,7 @@ import pytest
 import scipy.sparse
 
 import gnopt
+from gnopt.problems.factorization import alternating
 from tests.oracles import assert_close, assert_matches, complex_step
 
 
@@ -135,7 +136,11 @@ def test_a_huge_shape_is_refused():
 
 
 @pytest.mark.parametrize("biases", [False, True])
-def test_the_first_sweeps_come_near_the_minimum(biases, rng):
+def test_the_first_sweeps_approach_the_minimum(biases, rng, monkeypatch):
+    # Offsets and factors can stand in for each other, and sweeps sort that out only slowly.
+    monkeypatch.setattr(alternating, "_SLOW_RATE", np.inf)
+    monkeypatch.setattr(alternating, "_LEAST_GAIN", 1e-8)
+    monkeypatch.setattr(alternating, "_MOST_SWEEPS", 1000)
     values = rng.standard_normal((60, 2)) @ rng.standard_normal((2, 50)) + rng.normal(0, 0.3, (60, 50))
     values += biases * (3 + rng.standard_normal((60, 1)) + rng.standard_normal(50))
     values[rng.random(values.shape) < 0.6] = np.nan
@@ -143,5 +148,5 @@ def test_the_first_sweeps_come_near_the_minimum(biases, rng):
     weights = rng.uniform(0.5, 2, values.shape)
     fit = gnopt.factorize(values, 2, regularization=1, biases=biases, weights=weights)
     assert fit.success
-    assert fit.history[0].value < 1.01 * fit.loss
+    assert fit.history[0].value == pytest.approx(fit.loss, rel=1e-5)
     assert not fit.U[0].any()

@@ -86,17 +86,25 @@ def dense_normal_equations(case):
     return Contest(lambda: own_solve(gnopt.from_jacobian(J), b), peers, residual_check(product, b), note)
 
 
-@row("a Laplacian", ["sparse array"])
+@row("a Laplacian", ["sparse array", "sparse from_jacobian"])
 def sparse_solve(case):
     J = sparse_jacobian(case)
-    K = (J.T @ J).tocsr()
+    precise = J.astype(float)
+    K = J.T @ J if case.variant == "sparse array" else precise.T @ precise
+    K = K.tocsr()
     b = case.normal("b", K.shape[0]).astype(float)
 
+    def own():
+        if case.variant == "sparse array":
+            return own_solve(K, b)
+        return own_solve(gnopt.from_jacobian(J), b)
+
     def damped():
-        return K + DAMPING * scipy.sparse.eye_array(len(b))
+        gram = K if case.variant == "sparse array" else precise.T @ precise
+        return gram + DAMPING * scipy.sparse.eye_array(len(b))
 
     peers = {
         "SuperLU": lambda: scipy.sparse.linalg.spsolve(damped(), b, "MMD_AT_PLUS_A"),
         "SciPy's CG": lambda: scipy.sparse.linalg.cg(damped(), b, rtol=RTOL)[0],
     }
-    return Contest(lambda: own_solve(K, b), peers, residual_check(K.dot, b), f"order {len(b):,}")
+    return Contest(own, peers, residual_check(K.dot, b), f"order {len(b):,}")
