@@ -109,10 +109,10 @@ def _holds_targets(module: Any, X: Any, comm: Any) -> bool:
 def _influences(job: InfluenceJob, queries: Queries, top: int | None) -> Influences:
     """Return a table with a column for each query. Only a run of its columns is ever held whole."""
     K = job.K
-    values, indices = _empty_tables(job, queries.count, top)
+    values, indices = _empty_tables(job, queries.size, top)
     runs = queries.runs(ENTRIES_AT_ONCE // max(K.shape[0], K.samples))
     if len(runs) > 1:
-        job.expect(queries.count)
+        job.expect(queries.size)
     job.draw_small_sample()
     probes = None if job.inverse.is_exact else _ErrorProbes(job)
 

@@ -22,13 +22,13 @@ class Queries(NamedTuple):
     gradients: Callable[[slice], Array]
 
     @property
-    def count(self) -> int:
+    def size(self) -> int:
         return math.prod(self.shape)
 
     def runs(self, longest: int) -> list[slice]:
         """Return runs of nearly equal length, since a short last one would make poor use of a block solve."""
-        run_count = math.ceil(self.count / max(longest, 1))
-        return batches(self.count, math.ceil(self.count / run_count))
+        run_count = math.ceil(self.size / max(longest, 1))
+        return batches(self.size, math.ceil(self.size / run_count))
 
 
 def queries_on(K: GaussNewton, X: Any, y: Any, each: bool) -> Queries:
