@@ -84,7 +84,7 @@ def _is_all_below(
     previous_square = 1.0
     for _ in range(most_steps):
         residual -= found @ (residual @ found)
-        square = residual @ residual
+        square = float(residual @ residual)
         if square <= _CHANCE_OF_A_MISS**2:
             return True
         direction *= square / previous_square

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 from scipy.sparse.linalg import aslinearoperator
+from scipy.spatial import Delaunay
 
 import gnopt
 from gnopt.solvers import arpack
@@ -39,6 +40,11 @@ def with_intercept(J):
 
 def tree(order):
     return edges(np.arange(1, order), np.arange(order - 1) // 2, order)
+
+
+def triangulation(order):
+    corners = Delaunay(np.random.default_rng(0).random((order, 2))).simplices
+    return edges(corners.ravel(), np.roll(corners, 1, axis=1).ravel(), order)
 
 
 def random_graph(order):
@@ -81,7 +87,9 @@ def test_the_factor_is_exact(name, given, rng, tmp_path):
 
 
 @pytest.mark.parametrize("given", [gram, gnopt.from_jacobian])
-@pytest.mark.parametrize("J", [differences(60, 70), with_intercept(differences(60, 70)), tree(20_000)])
+@pytest.mark.parametrize(
+    "J", [differences(60, 70), with_intercept(differences(60, 70)), tree(20_000), triangulation(10_000)]
+)
 def test_little_fill_is_factorised(J, given, rng):
     b = rng.standard_normal(J.shape[1])
     solution = gnopt.solve(given(J), b, damping=1e-4)
@@ -97,7 +105,7 @@ def test_a_grids_logdet_is_exact(sides):
     assert found.value == pytest.approx(np.log(down[:, None] + across + 1e-3).sum(), rel=1e-11)
 
 
-@pytest.mark.parametrize("J", [differences(25, 25, 25), random_graph(10_000)])
+@pytest.mark.parametrize("J", [differences(40, 40, 40), random_graph(10_000)])
 def test_huge_fill_is_not_even_ordered(J, rng, monkeypatch):
     monkeypatch.delattr(analysis, "spilu")
     assert gnopt.solve(gram(J), rng.standard_normal(J.shape[1]), damping=1e-3).method in ("cg", "diagonal")

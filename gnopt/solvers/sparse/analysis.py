@@ -31,8 +31,9 @@ Hubs go last, unexamined, since minimum degree would go through all their neighb
 _INDIRECT_COST = 8
 """A multiply-add on a scattered entry takes as long as this many in a dense matrix product."""
 
-_SEPARATOR_WORK = 2
-"""Times s³ multiply-adds. Meshes take about three times as many, and random graphs fewer."""
+_SEPARATOR_WORK = 1 / 6
+"""Times s³ multiply-adds, for the dense triangle alone. Regular grids take thirty times as many, but the
+search overrates s on an irregular mesh. A low guess wastes an ordering, and a high one many iterations."""
 
 
 class Cost(NamedTuple):
