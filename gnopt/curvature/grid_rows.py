@@ -8,7 +8,7 @@ Grosse and Martens, "A Kronecker-factored approximate Fisher matrix for convolut
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gnopt.backend import Array
 
@@ -17,16 +17,17 @@ class GridRows(NamedTuple):
     """``left`` has g, shaped (samples, rows, units, uses), and ``right`` has a, (samples, inputs, uses).
 
     If there is no ``right``, then ``left`` is D itself, shaped (samples, rows, units, inputs).
+    Both are arrays, or else both are PyTorch's tensors.
     """
 
-    left: Array
-    right: Array | None = None
+    left: Any
+    right: Any = None
 
     @property
     def has_rank_one(self) -> bool:
         return self.right is not None and self.right.shape[2] == 1
 
-    def whole(self) -> Array:
+    def whole(self) -> Any:
         """Return D."""
         if self.right is None:
             return self.left
@@ -35,7 +36,7 @@ class GridRows(NamedTuple):
         stacked = self.left.reshape(samples, rows * units, uses) @ self.right.swapaxes(1, 2)
         return stacked.reshape(samples, rows, units, -1)
 
-    def moments(self, widened: Callable[[Array], Array]) -> tuple[Array, Array]:
+    def moments(self, widened: Callable[[Any], Any]) -> tuple[Array, Array]:
         """Return Σ DDᵀ and Σ DᵀD; or Σ ggᵀ and Σ aaᵀ, if there are too few uses to give D its full rank.
 
         ``widened`` turns an array into one of the type in which the sums are taken.
