@@ -11,7 +11,7 @@ from gnopt.problems.factorization.fit import Factorization
 from gnopt.problems.factorization.saved import Factors
 from gnopt.problems.least_squares.fit import Fit
 from gnopt.problems.training import Run
-from gnopt.problems.uncertainty.posterior import Posterior
+from gnopt.problems.uncertainty.posterior.posterior import Posterior
 from gnopt.solvers.density import SpectralDensity
 from gnopt.solvers.solve import Solution
 

@@ -29,10 +29,10 @@ from gnopt.problems.factorization.fit import factorize
 from gnopt.problems.factorization.saved import load_factors
 from gnopt.problems.least_squares.fit import least_squares
 from gnopt.problems.training import train
-from gnopt.problems.uncertainty.influence import influence
-from gnopt.problems.uncertainty.influences import Influences
-from gnopt.problems.uncertainty.laplace import laplace, load_posterior
-from gnopt.problems.uncertainty.self_influence import self_influence
+from gnopt.problems.uncertainty.influence.influence import influence
+from gnopt.problems.uncertainty.influence.result import Influences
+from gnopt.problems.uncertainty.influence.self_influence import self_influence
+from gnopt.problems.uncertainty.posterior.laplace import laplace, load_posterior
 from gnopt.progress import show_progress
 from gnopt.solvers.approximation import Approximation
 from gnopt.solvers.base import Method

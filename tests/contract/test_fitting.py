@@ -93,8 +93,8 @@ def test_a_posterior_and_influence(approximation, xp, rng, tmp_path):
 
 
 def test_a_sampled_posterior(xp, rng, monkeypatch):
-    monkeypatch.setattr("gnopt.problems.uncertainty.sample_size.FEWEST_ROWS", 40)
-    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.SMALL", 0)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.sample_size.FEWEST_ROWS", 40)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.base.SMALL", 0)
     net = mlp(2, 12, 3)
     X = rng.standard_normal((100, 2))
     y = rng.integers(3, size=100)

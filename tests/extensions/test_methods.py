@@ -94,7 +94,7 @@ def test_laplace(tmp_path):
 def test_a_large_posterior_estimates_its_noise_and_bounds_its_evidence(is_block_diagonal, monkeypatch):
     full = gnopt.laplace(NET, X, Y)
     true_evidence = full.log_evidence()
-    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.SMALL", 0)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.base.SMALL", 0)
     method = BlockJacobi(8)
     method.is_block_diagonal = is_block_diagonal
     assert gnopt.laplace(NET, X, Y, approximation=method).noise == pytest.approx(full.noise, rel=0.1)

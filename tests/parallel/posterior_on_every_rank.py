@@ -8,7 +8,7 @@ from mpi4py import MPI
 
 import gnopt
 from gnopt import nn
-from gnopt.problems.uncertainty import inverse, sample_size
+from gnopt.problems.uncertainty.inverse import base, sample_size
 from tests.oracles import assert_close, mlp
 
 comm = MPI.COMM_WORLD
@@ -30,7 +30,7 @@ for small, net, inputs in [
     (0, mlp(2, 3, 1, activation=nn.Tanh), X),
     (2048, mlp(2, 1), collinear),
 ]:
-    inverse.SMALL = small
+    base.SMALL = small
     y = net(inputs) + rng.normal(0, 0.1, (30, 1))
     alone = gnopt.laplace(net, inputs, y, sample_weights=weights)
     shared = gnopt.laplace(net, share(inputs), share(y), sample_weights=share(weights), comm=comm)
@@ -40,7 +40,7 @@ for small, net, inputs in [
     assert len(set(comm.allgather(shared.sample().tobytes()))) == 1
 
 # A sample of rows, which stands for K and then preconditions the exact solves of the check.
-inverse.SMALL = 0
+base.SMALL = 0
 sample_size.FEWEST_ROWS = 40
 net = mlp(2, 12, 3, activation=nn.Tanh)
 inputs = rng.standard_normal((100, 2))

@@ -8,7 +8,7 @@ from mpi4py import MPI
 
 import gnopt
 from gnopt import nn
-from gnopt.problems.uncertainty import inverse, sample_size
+from gnopt.problems.uncertainty.inverse import base, sample_size
 from gnopt.solvers.kronecker import RotatedDiagonal
 from gnopt.solvers.singular import Singular
 from tests.oracles import mlp
@@ -57,7 +57,7 @@ run = gnopt.train(net, X[own], y[own], method="kronecker", weight_decay=1e-3, ma
 assert_same(run.loss, run.network.parameters)
 
 sample_size.FEWEST_ROWS = 20
-for inverse.SMALL, form in [(2048, "full"), (0, "full"), (0, "sampled"), (0, "kronecker")]:
+for base.SMALL, form in [(2048, "full"), (0, "full"), (0, "sampled"), (0, "kronecker")]:
     post = gnopt.laplace(net, X[own], y[own], approximation=form, comm=comm)
     assert_same(post.noise, post.variance(X[:3]), post.sample(), post.log_evidence())
     assert_same(post.tuned().prior_precision, post.check(X[:3]))

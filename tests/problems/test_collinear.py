@@ -120,7 +120,7 @@ def test_the_error_of_an_approximate_evidence_covers_the_truth(approximation, sm
     net = nn.Sequential(nn.Dense(2, 4), nn.Tanh(), nn.Dense(4, 1))
     X = rng.standard_normal((40, 2))
     truth = gnopt.laplace(net, X, Y, noise=0.1).log_evidence()
-    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.SMALL", small)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.base.SMALL", small)
     found = gnopt.laplace(net, X, Y, noise=0.1, approximation=approximation).log_evidence()
     assert 1 < abs(found - truth) <= found.error + 1e-8
 

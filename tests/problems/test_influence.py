@@ -11,7 +11,7 @@ from scipy.special import log_softmax
 import gnopt
 from gnopt import nn
 from gnopt.memory import Limit
-from gnopt.problems.uncertainty.influence_job import InfluenceJob
+from gnopt.problems.uncertainty.influence.job import InfluenceJob
 from tests.oracles import (
     LOSSES,
     assert_close,
@@ -46,8 +46,8 @@ def test_self_influence_against_dense_formulas(loss, rng):
 
 @pytest.mark.parametrize("route", ["direct", "rows", "iterations"])
 def test_self_influence_with_weights_on_every_route(route, rng, monkeypatch):
-    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.SMALL", 0)
-    monkeypatch.setattr("gnopt.problems.uncertainty.self_influence._SAMPLES_AT_ONCE", 7)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.base.SMALL", 0)
+    monkeypatch.setattr("gnopt.problems.uncertainty.influence.self_influence._SAMPLES_AT_ONCE", 7)
     if route == "iterations":
         monkeypatch.setattr("gnopt.solvers.auto._exact_candidates", lambda *_: [])
     net = mlp(4, 40 if route == "rows" else 6, 3, activation=nn.Tanh)
@@ -63,7 +63,9 @@ def test_self_influence_with_weights_on_every_route(route, rng, monkeypatch):
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("columns_at_once", [3, 100])
 def test_each_and_top_against_dense_formulas(loss, columns_at_once, rng, monkeypatch):
-    monkeypatch.setattr("gnopt.problems.uncertainty.influence.ENTRIES_AT_ONCE", 51 * columns_at_once)
+    monkeypatch.setattr(
+        "gnopt.problems.uncertainty.influence.influence.ENTRIES_AT_ONCE", 51 * columns_at_once
+    )
     y = targets_for(loss, 30, 3, rng)
     y_new = targets_for(loss, 4, 3, rng)
     inverse = np.linalg.inv(dense_gauss_newton(NET, X, loss) + 0.01 * np.eye(51))
@@ -140,8 +142,8 @@ def classifier():
 @pytest.fixture
 def with_a_true_sample(monkeypatch):
     """So small a model would otherwise be factorised exactly."""
-    monkeypatch.setattr("gnopt.problems.uncertainty.sample_size.exact_method", lambda *_: None)
-    monkeypatch.setattr("gnopt.problems.uncertainty.sample_size.FEWEST_ROWS", 450)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.sample_size.exact_method", lambda *_: None)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.sample_size.FEWEST_ROWS", 450)
 
 
 def losses(net, inputs, labels):
@@ -246,8 +248,8 @@ def test_a_sequence_s_column_is_its_influence_when_alone():
 
 def test_few_rows_and_a_small_damping_need_no_solve(rng, monkeypatch):
     """A training sample's gradient lies in the rows' span, so its Woodbury form cancels a long way."""
-    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.SMALL", 0)
-    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.Inverse.forms", None)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.base.SMALL", 0)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.exact.ExactInverse.forms", None)
     net = mlp(4, 200, 1, activation=nn.ReLU)
     y = rng.standard_normal((30, 1))
     left, values, _ = np.linalg.svd(dense_jacobian(net, X)[:, 0] / 30**0.5, full_matrices=False)

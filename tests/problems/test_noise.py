@@ -123,7 +123,7 @@ def test_exact_targets_leave_the_unseen_direction_uncertain():
 def test_probes_agree_with_the_whole_spectrum(approximation, monkeypatch):
     net, X, y, *_ = simulate("tanh", 0.3, 1, 0, 0)
     whole = gnopt.laplace(net, X, y)
-    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.SMALL", 0)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.base.SMALL", 0)
     probed = gnopt.laplace(net, X, y, approximation=approximation)
     assert probed.noise == pytest.approx(whole.noise, rel=0.03)
     assert probed.prior_precision == pytest.approx(whole.prior_precision, rel=0.2)
@@ -140,7 +140,7 @@ def test_more_than_2048_parameters(rng):
 
 @pytest.mark.parametrize(("small", "hidden"), [(2048, 3), (0, 3), (25, 20)])
 def test_a_device_gives_the_hosts_estimates(xp, small, hidden, rng, monkeypatch):
-    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.SMALL", small)
+    monkeypatch.setattr("gnopt.problems.uncertainty.inverse.base.SMALL", small)
     net = mlp(2, hidden, 1, activation=nn.Tanh)
     X = rng.standard_normal((20, 2))
     y = net(X) + rng.normal(0, 0.01, (20, 1))

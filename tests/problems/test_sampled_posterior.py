@@ -6,8 +6,8 @@ from scipy.optimize import minimize
 
 import gnopt
 from gnopt import nn
-from gnopt.problems.uncertainty import inverse, row_sample, sample_size
 from gnopt.problems.uncertainty.check import spread_outputs
+from gnopt.problems.uncertainty.inverse import base, iterative, row_sample, sample_size, sampled
 from tests.oracles import assert_close, dense_gauss_newton, dense_jacobian, mlp
 
 NET = mlp(20, 24, 4, activation=nn.Tanh)
@@ -41,8 +41,8 @@ def few_rows(monkeypatch):
 @pytest.fixture
 def iterating(monkeypatch):
     """Exact variances take the route of a large network, and no other."""
-    monkeypatch.setattr(inverse, "SMALL", 0)
-    monkeypatch.setattr(inverse.Inverse, "_iterated", None)
+    monkeypatch.setattr(base, "SMALL", 0)
+    monkeypatch.setattr(iterative.IterativeInverse, "_iterated", None)
     monkeypatch.setattr(sample_size, "rows_for_solves", lambda *_: 600)
     monkeypatch.setattr("gnopt.solvers.mixed_precision._LEAST_HOST_WORK", 0)
 
@@ -149,7 +149,8 @@ def test_tuning_a_sample_from_either_side(prior, few_rows):
 def test_tuning_keeps_the_sample(approximation, few_rows, iterating, monkeypatch):
     post = posterior(approximation, prior=0.5)
     before = post.variance(NEW[:2])
-    monkeypatch.setattr(inverse, "row_sample", None)
+    monkeypatch.setattr(iterative, "row_sample", None)
+    monkeypatch.setattr(sampled, "row_sample", None)
     tuned = post.tuned()
     np.testing.assert_allclose(tuned.variance(NEW[:2]), variances(tuned.prior_precision)[:2], rtol=0.2)
     assert_close(post.variance(NEW[:2]), before, 1e-4)

@@ -25,7 +25,7 @@ X, NEW = np.split(np.random.default_rng(0).standard_normal((34, 4)), [30])
 @pytest.fixture(params=["factorised", "iterative"])
 def route(request, monkeypatch):
     if request.param == "iterative":
-        monkeypatch.setattr("gnopt.problems.uncertainty.inverse.SMALL", 0)
+        monkeypatch.setattr("gnopt.problems.uncertainty.inverse.base.SMALL", 0)
         monkeypatch.setattr("gnopt.solvers.logdet.SMALL", 0)
         monkeypatch.setattr("gnopt.solvers.auto._exact_candidates", lambda *_: [])
     return request.param

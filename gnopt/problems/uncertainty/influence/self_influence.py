@@ -15,10 +15,10 @@ from gnopt.losses import Loss
 from gnopt.matrices.rows import Rows
 from gnopt.models import gauss_newton, targets_and_loss
 from gnopt.problems.uncertainty.check import variance_error
-from gnopt.problems.uncertainty.influence_job import InfluenceJob
-from gnopt.problems.uncertainty.influences import Influences
-from gnopt.problems.uncertainty.inverse import ENTRIES_AT_ONCE
-from gnopt.problems.uncertainty.sample_gradients import sample_gradients
+from gnopt.problems.uncertainty.influence.job import InfluenceJob
+from gnopt.problems.uncertainty.influence.result import Influences
+from gnopt.problems.uncertainty.influence.sample_gradients import sample_gradients
+from gnopt.problems.uncertainty.inverse.base import ENTRIES_AT_ONCE
 from gnopt.progress import progress_bar
 from gnopt.tensors import like, tensor_in
 

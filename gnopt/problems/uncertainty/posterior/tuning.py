@@ -13,9 +13,16 @@ import math
 from collections.abc import Iterable
 
 from gnopt.errors import ConvergenceError
-from gnopt.problems.uncertainty.inverse import Inverse
-from gnopt.problems.uncertainty.scales import Residuals
-from gnopt.problems.uncertainty.spectrum import ApproximateSpectrum, SampledSpectrum, Spectrum, true_spectra
+from gnopt.problems.uncertainty.inverse.approximate import MethodInverse
+from gnopt.problems.uncertainty.inverse.base import Inverse
+from gnopt.problems.uncertainty.inverse.sampled import SampledInverse
+from gnopt.problems.uncertainty.posterior.scales import Residuals
+from gnopt.problems.uncertainty.posterior.spectrum import (
+    ApproximateSpectrum,
+    SampledSpectrum,
+    Spectrum,
+    true_spectra,
+)
 
 _INTERPOLATING_SHARE = 0.5
 """A network that spends more than this share of its targets on parameters leaves residuals that depend on
@@ -42,11 +49,11 @@ def tuned_inverse(
 
 
 def _spectra(inverse: Inverse) -> Iterable[Spectrum]:
-    if inverse.is_exact:
-        return true_spectra(inverse)
-    if inverse.form == "sampled":
+    if isinstance(inverse, SampledInverse):
         return [SampledSpectrum(inverse)]
-    return [ApproximateSpectrum(inverse)]
+    if isinstance(inverse, MethodInverse):
+        return [ApproximateSpectrum(inverse)]
+    return true_spectra(inverse)
 
 
 def _best(

@@ -194,6 +194,19 @@ def row_sample(
         pilot_size = min(2 * pilot_size, math.ceil(_PILOT_SHARE * size))
 
 
+def reusable(sample: RowSample | None, damping: float, most: int) -> RowSample | None:
+    """Return a kept sample at this λ, unless it is too small and one of up to ``most`` rows would be larger.
+
+    The caller should keep the result in its place, which frees a rejected one before the next is drawn.
+    """
+    if sample is None:
+        return None
+    sample = sample.redamped(damping)
+    if sample.rank < most and sample.is_too_small:
+        return None
+    return sample
+
+
 def _sample(
     K: Matrix,
     source: RotatedRows,

@@ -7,7 +7,7 @@ from scipy.special import ndtri
 
 from gnopt.autodiff import sigmoid
 from gnopt.backend import Array, batches, eigh, namespace, read_only, tuned
-from gnopt.problems.uncertainty.layer_forms import Gaussians
+from gnopt.problems.uncertainty.inverse.layer_forms import Gaussians
 from gnopt.threads import threaded_map
 
 _DRAWS = 4096

@@ -24,8 +24,14 @@ import numpy as np
 
 from gnopt.backend import Array
 from gnopt.curvature.objective import Objective
-from gnopt.problems.uncertainty.inverse import Inverse
-from gnopt.problems.uncertainty.spectrum import ApproximateSpectrum, Spectrum, is_cheaply_known, true_spectra
+from gnopt.problems.uncertainty.inverse.approximate import MethodInverse
+from gnopt.problems.uncertainty.inverse.base import Inverse
+from gnopt.problems.uncertainty.posterior.spectrum import (
+    ApproximateSpectrum,
+    Spectrum,
+    is_cheaply_known,
+    true_spectra,
+)
 from gnopt.solvers.methods import as_method
 
 DEFAULT_PRIOR_PRECISION = 1.0
@@ -133,9 +139,10 @@ def estimated_scales(inverse: Inverse, fit: Residuals, noise: float | None) -> S
 def _spectra(inverse: Inverse) -> Iterator[Spectrum]:
     # An approximation was chosen to avoid solves, so it gets the first try wherever they would be needed.
     # Only a block diagonal is sure not to understate γ, and with it the noise.
-    is_approximate = not inverse.is_exact
-    if is_approximate and as_method(inverse.form).is_block_diagonal and not is_cheaply_known(inverse):
-        yield ApproximateSpectrum(inverse)
+    if isinstance(inverse, MethodInverse):
+        is_block_diagonal = as_method(inverse.form).is_block_diagonal
+        if is_block_diagonal and not is_cheaply_known(inverse):
+            yield ApproximateSpectrum(inverse)
     yield from true_spectra(inverse)
 
 

@@ -16,13 +16,13 @@ from gnopt.losses import Loss, TokenCrossEntropy
 from gnopt.losses.entrywise import WeightedBinaryCrossEntropy
 from gnopt.pickling import PickledByValue
 from gnopt.problems.uncertainty.check import VarianceError, spread_outputs, variance_error
-from gnopt.problems.uncertainty.inverse import ENTRIES_AT_ONCE, Inverse
-from gnopt.problems.uncertainty.layer_forms import Gaussians
+from gnopt.problems.uncertainty.inverse.base import ENTRIES_AT_ONCE, Inverse
+from gnopt.problems.uncertainty.inverse.layer_forms import Gaussians
 from gnopt.problems.uncertainty.new_samples import for_one_pass, on_test_inputs, output_rows, require_finite
-from gnopt.problems.uncertainty.probabilities import mean_probabilities
-from gnopt.problems.uncertainty.saved import write_posterior
-from gnopt.problems.uncertainty.scales import Residuals
-from gnopt.problems.uncertainty.tuning import tuned_inverse
+from gnopt.problems.uncertainty.posterior.probabilities import mean_probabilities
+from gnopt.problems.uncertainty.posterior.saved import write_posterior
+from gnopt.problems.uncertainty.posterior.scales import Residuals
+from gnopt.problems.uncertainty.posterior.tuning import tuned_inverse
 from gnopt.solvers.base import Method
 from gnopt.solvers.cholesky import FACTOR_ROUNDING
 from gnopt.solvers.logdet import reported_error
@@ -33,9 +33,6 @@ _COLUMNS_AT_ONCE = 1024
 
 _CHECK_RTOL = 1e-4
 """The accuracy of the exact variances in ``check``, and so the least error that it can tell."""
-
-_DRAW_TOLERANCE = 1e-4
-"""The squared error of a draw, measured in posterior standard deviations, in the worst direction."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -113,10 +110,7 @@ class Posterior(PickledByValue):
         """Parameter vectors drawn from the posterior, as the rows of a count × p matrix."""
         count = whole_number(count, "count")
         seed = whole_number(seed, "seed", 0)
-        if self._inverse.is_exact:
-            deviations = self._inverse.drawn(count, seed, _DRAW_TOLERANCE)
-        else:
-            deviations = self._inverse.approximation().sample(count, seed=seed, inverse=True)
+        deviations = self._inverse.drawn(count, seed)
         return self._parameters + self.noise * deviations.T
 
     @limited_by("max_bytes")

@@ -24,7 +24,9 @@ def write_posterior(path: PathLike, K: GaussNewton, settings: dict[str, Any]) ->
     if not isinstance(settings["approximation"], str):
         raise InputError("a file holds no code, so only a posterior with a named approximation can be saved")
     if objective.is_of_module:
-        from gnopt.problems.uncertainty.saved_module import write_module_posterior  # It imports PyTorch.
+        from gnopt.problems.uncertainty.posterior.saved_module import (
+            write_module_posterior,  # It imports PyTorch.
+        )
 
         write_module_posterior(path, K, {"format": FORMAT, "version": VERSION, "settings": settings})
         return

@@ -18,7 +18,7 @@ from gnopt.curvature.batches import Batch
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.errors import FormatError, InputError
 from gnopt.problems.module_file import ModuleFile
-from gnopt.problems.uncertainty.likelihood import described, rebuilt
+from gnopt.problems.uncertainty.posterior.likelihood import described, rebuilt
 from gnopt.sources.pytorch.copying import copy_with, frozen_digest
 from gnopt.sources.pytorch.source import TorchSource
 from gnopt.storage import PathLike, write_bytes

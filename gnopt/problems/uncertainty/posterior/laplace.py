@@ -14,11 +14,18 @@ from gnopt.losses.standard import name_of
 from gnopt.models import is_module, make_objective, targets_and_loss
 from gnopt.parallel import Communicator, communicator
 from gnopt.problems.module_file import is_module_file, read_module_file
-from gnopt.problems.uncertainty.inverse import Inverse
-from gnopt.problems.uncertainty.likelihood import as_likelihood
-from gnopt.problems.uncertainty.posterior import Posterior
-from gnopt.problems.uncertainty.saved import read_posterior, require_posterior
-from gnopt.problems.uncertainty.scales import DEFAULT_PRIOR_PRECISION, Residuals, Scales, estimated_scales
+from gnopt.problems.uncertainty.inverse.approximate import Float32Inverse
+from gnopt.problems.uncertainty.inverse.base import Inverse
+from gnopt.problems.uncertainty.inverse.choice import FORMS, inverse_of
+from gnopt.problems.uncertainty.posterior.likelihood import as_likelihood
+from gnopt.problems.uncertainty.posterior.posterior import Posterior
+from gnopt.problems.uncertainty.posterior.saved import read_posterior, require_posterior
+from gnopt.problems.uncertainty.posterior.scales import (
+    DEFAULT_PRIOR_PRECISION,
+    Residuals,
+    Scales,
+    estimated_scales,
+)
 from gnopt.solvers.approximation import Settings
 from gnopt.solvers.base import Method
 from gnopt.storage import PathLike
@@ -84,17 +91,18 @@ def laplace(
         if isinstance(approximation, Method):
             form_name = approximation.name
         else:
-            form_name = one_of(approximation, ("full", "sampled", "diagonal", "kronecker"), "approximation")
+            form_name = one_of(approximation, FORMS, "approximation")
         settings = Settings(max_bytes=max_bytes, seed=seed)
         same["settings"] = (prior_precision, noise, form_name, settings)
 
     # The damping follows from the scales, and what is factorised to find them serves for any damping.
-    inverse = Inverse(K.in_float64(), 1.0, approximation, settings, given=K)
+    inverse: Inverse
     if K.dtype == np.float32 and approximation in ("kronecker", "diagonal"):
-        inverse.narrow = K
+        inverse = Float32Inverse(K, 1.0, approximation, settings)
         objective.check_outputs()
     else:  # The check is made in the precision of the fit, which can then use its pass.
         K.in_float64().objective.check_outputs()
+        inverse = inverse_of(K, 1.0, approximation, settings)
     if loss == "squared":
         scales = _regression_scales(inverse, Residuals(K.in_float64().objective), noise, prior_precision)
     else:
@@ -168,7 +176,7 @@ def _load_with_module(
                 f"{path} is the posterior of a PyTorch module, and holds no code; build a module of the same "
                 "architecture, and pass it as module="
             )
-        from gnopt.problems.uncertainty.saved_module import restored  # It imports PyTorch.
+        from gnopt.problems.uncertainty.posterior.saved_module import restored  # It imports PyTorch.
 
         saved = restored(content, module, loss, path)
     # Every rank passes all the batches, and keeps its share.

@@ -12,8 +12,12 @@ from scipy.optimize import brentq
 from gnopt.backend import Array, to_host
 from gnopt.matrices.base import Matrix
 from gnopt.matrices.whole_jacobian import WholeJacobian
-from gnopt.problems.uncertainty.inverse import ITERATIVE_CONDITION, Inverse
-from gnopt.problems.uncertainty.row_sample import RowSample
+from gnopt.problems.uncertainty.inverse.approximate import ApproximateInverse
+from gnopt.problems.uncertainty.inverse.base import Inverse
+from gnopt.problems.uncertainty.inverse.exact import ExactInverse
+from gnopt.problems.uncertainty.inverse.iterative import ITERATIVE_CONDITION
+from gnopt.problems.uncertainty.inverse.row_sample import RowSample
+from gnopt.problems.uncertainty.inverse.sampled import SampledInverse
 from gnopt.solvers.quadrature import gauss_quadrature, lanczos_steps
 from gnopt.solvers.singular import can_decompose
 
@@ -104,7 +108,7 @@ class ApproximateSpectrum(Spectrum):
 
     accuracy = KnownSpectrum.accuracy
 
-    def __init__(self, inverse: Inverse) -> None:
+    def __init__(self, inverse: ApproximateInverse) -> None:
         self.inverse = inverse
         self._approximation = inverse.approximation()
         self.least_damping = inverse.trace() / _SINGULAR_CONDITION
@@ -125,8 +129,8 @@ class SampledSpectrum(Spectrum):
 
     accuracy = KnownSpectrum.accuracy
 
-    def __init__(self, inverse: Inverse) -> None:
-        sample = inverse.debiased_sample()
+    def __init__(self, inverse: SampledInverse) -> None:
+        sample = inverse.approximation()
         self.inverse = inverse
         self.least_damping = inverse.trace() / ITERATIVE_CONDITION
         steps = lanczos_steps(_HatMatrix(sample), sample.signs() / math.sqrt(sample.rank))
@@ -157,9 +161,10 @@ class _HatMatrix(Matrix):
 class ProbedSpectrum(Spectrum):
     """From solves: γ is the mean of bᵀ(K + λI)⁻¹b over b = Aᵀz, for z of random signs (Hutchinson)."""
 
+    inverse: ExactInverse
     accuracy = 0.1
 
-    def __init__(self, inverse: Inverse) -> None:
+    def __init__(self, inverse: ExactInverse) -> None:
         K = inverse.K
         A = WholeJacobian(K)
         inverse.factorize()
@@ -183,7 +188,7 @@ class ProbedSpectrum(Spectrum):
         step = -self._at(damping).solved(pull[:, None], _PROBE_TOLERANCE)[:, 0]
         return K.comm.decide(float(2 * gradient @ step + step @ (K @ step)))
 
-    def _at(self, damping: float) -> Inverse:
+    def _at(self, damping: float) -> ExactInverse:
         if damping != self.inverse.damping:
             self.inverse = self.inverse.with_damping(damping)
         return self.inverse

@@ -11,8 +11,8 @@ from gnopt.backend import Array, batches
 from gnopt.curvature.jacobian import ModelJacobian
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.curvature.objective import Objective
+from gnopt.problems.uncertainty.influence.sample_gradients import sample_gradients
 from gnopt.problems.uncertainty.new_samples import on_test_data, output_rows, require_one_output_shape
-from gnopt.problems.uncertainty.sample_gradients import sample_gradients
 
 
 class Queries(NamedTuple):

@@ -17,7 +17,7 @@ import numpy as np
 from gnopt.backend import Array, to_host
 from gnopt.errors import InputError
 from gnopt.matrices.base import Matrix
-from gnopt.problems.uncertainty.row_sample import RowSample
+from gnopt.problems.uncertainty.inverse.row_sample import RowSample
 from gnopt.solvers.cg import DampedMatrix
 from gnopt.solvers.mixed_precision import rough_matrix
 from gnopt.threads import serial_blas

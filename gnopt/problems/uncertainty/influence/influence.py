@@ -16,10 +16,10 @@ from gnopt.errors import InputError
 from gnopt.losses import Loss
 from gnopt.models import gauss_newton, is_module, targets_and_loss
 from gnopt.parallel import communicator
-from gnopt.problems.uncertainty.influence_job import InfluenceJob
-from gnopt.problems.uncertainty.influences import Influences, largest_rows
-from gnopt.problems.uncertainty.inverse import ENTRIES_AT_ONCE
-from gnopt.problems.uncertainty.queries import Queries, queries_on
+from gnopt.problems.uncertainty.influence.job import InfluenceJob
+from gnopt.problems.uncertainty.influence.queries import Queries, queries_on
+from gnopt.problems.uncertainty.influence.result import Influences, largest_rows
+from gnopt.problems.uncertainty.inverse.base import ENTRIES_AT_ONCE
 from gnopt.progress import progress_bar
 from gnopt.solvers.approximation import first_nonzero
 from gnopt.tensors import like, tensor_in

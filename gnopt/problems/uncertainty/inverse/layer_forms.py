@@ -8,9 +8,11 @@ is done to a is therefore done once for each sample, and the rows themselves are
 - A Cholesky factor L whitens the row to Σᵢ gᵣᵢ·(L⁻¹[:, unit i]·a).
 """
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -98,7 +100,7 @@ class RotatedForms(LayerForms):
         ]
 
     def forms(self, rows: Rows, size: int) -> Array:
-        return sum(self._term(factor, size) for factor in rows.factors)
+        return reduce(operator.add, (self._term(factor, size) for factor in rows.factors))
 
     def _term(self, factor: RowFactors, size: int) -> Array:
         grid, sensitivities, inputs = factor
@@ -178,7 +180,7 @@ class WhitenedForms(LayerForms):
 
 def _whitened(rows: Rows, matrices: Sequence[Array]) -> Array:
     """Return the rows times L⁻ᵀ, shaped (samples, rows, p). Each grid's matrix is (inputs, units, p)."""
-    total: Array = 0
+    total: Any = 0  # The first term makes it an array.
     for (_, sensitivities, inputs), matrix in zip(rows.factors, matrices, strict=True):
         features, units, order = matrix.shape
         by_sample = sensitivities.reshape(len(inputs), -1, units)

@@ -1,0 +1,1 @@
+"""The Laplace posterior: its predictions, its noise and prior, and its file. Start at ``laplace``."""
