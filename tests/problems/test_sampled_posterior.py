@@ -91,6 +91,18 @@ def test_a_variance_that_cancels_is_not_left_to_float32(monkeypatch, rng):
     np.testing.assert_allclose(post.variance(features)[:, 0], expected, rtol=1e-3)
 
 
+@pytest.mark.parametrize("scale", [1e6, 1e8])
+def test_a_prior_that_rounding_swamps_is_refused(scale, few_rows, rng):
+    """Only the prior limits a weight whose feature is always zero, so nothing cancels in its variance."""
+    features = np.zeros((200, 120))
+    features[:, :3] = scale * rng.standard_normal((200, 3))
+    options = {"noise": 1, "prior_precision": 1, "approximation": "sampled"}
+    post = gnopt.laplace(mlp(120, 1), features, features[:, 0], **options)
+    for _ in range(2):
+        with pytest.raises(gnopt.ConvergenceError, match="scale the features"):
+            post.variance(np.eye(120)[5:7])
+
+
 def test_too_little_memory_is_reported(few_rows):
     with pytest.warns(RuntimeWarning, match="too few.*max_bytes"):
         error = posterior(prior=0.1, max_bytes=1e5).check(NEW)

@@ -119,7 +119,7 @@ class IterativeInverse(Inverse):
             if most == 0:
                 return None
             self.sample = reusable(self.sample, self.damping, most)
-            if self.sample is None:
+            if self.sample is None:  # A rejected one has been freed by now.
                 self.sample = row_sample(
                     self.given,
                     self.damping,

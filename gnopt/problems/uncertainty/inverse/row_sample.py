@@ -195,10 +195,7 @@ def row_sample(
 
 
 def reusable(sample: RowSample | None, damping: float, most: int) -> RowSample | None:
-    """Return a kept sample at this λ, unless it is too small and one of up to ``most`` rows would be larger.
-
-    The caller should keep the result in its place, which frees a rejected one before the next is drawn.
-    """
+    """Return a kept sample at this λ, unless it is too small and one of up to ``most`` rows would be larger."""
     if sample is None:
         return None
     sample = sample.redamped(damping)

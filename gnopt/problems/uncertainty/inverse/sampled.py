@@ -25,8 +25,8 @@ class SampledInverse(ApproximateInverse):
         if self.sample is not None and self.sample.damping == self.damping:
             return self.sample
         most = sample_size.most_rows(self.K, self.settings)
-        self.sample = reusable(self.sample, self.damping, most)
-        sample = self.sample
+        sample = reusable(self.sample, self.damping, most)
+        self.sample = None  # A rejected one is freed before the next is drawn.
         if sample is None:
             sample = row_sample(self.given, self.damping, sample_size.FEWEST_ROWS, most, self.settings.seed)
         if sample.is_too_small:
@@ -35,7 +35,11 @@ class SampledInverse(ApproximateInverse):
                 "will be too large; measure them with check(), and raise max_bytes or the prior precision"
             )
             warnings.warn(message, RuntimeWarning, stacklevel=2)
-        self.sample = sample.debiased()
+        sample = sample.debiased()
+        # A λ that rounding would swamp is raised until the sample can be factorised, which shrinks variances.
+        if sample.shift > (1 + _SAMPLE_ROUNDING) * self.damping:
+            raise self.rounding_failure(_SAMPLE_ROUNDING)
+        self.sample = sample
         return self.sample
 
     def exact(self) -> ExactInverse:
