@@ -91,6 +91,19 @@ def test_a_variance_that_cancels_is_not_left_to_float32(monkeypatch, rng):
     np.testing.assert_allclose(post.variance(features)[:, 0], expected, rtol=1e-3)
 
 
+@pytest.mark.parametrize("samples", [30, 300])
+def test_one_large_feature_does_not_swamp_the_others_in_float32(samples, monkeypatch, rng):
+    monkeypatch.setattr(sample_size, "exact_method", lambda *_: None)
+    features, new = np.split(0.3 * rng.standard_normal((samples + 20, 40)), [samples])
+    features[:, 0] *= 3000 / np.linalg.norm(features[:, 0])
+    options = {"noise": 1, "prior_precision": 1, "approximation": "sampled"}
+    post = gnopt.laplace(mlp(40, 1), features, features[:, 0], **options)
+    A = np.c_[features, np.ones(samples)]
+    rows = np.c_[new, np.ones(20)]
+    expected = (rows @ np.linalg.inv(A.T @ A + np.eye(41)) * rows).sum(axis=1)
+    np.testing.assert_allclose(post.variance(new)[:, 0], expected, rtol=1e-3)
+
+
 @pytest.mark.parametrize("scale", [1e6, 1e8])
 def test_a_prior_that_rounding_swamps_is_refused(scale, few_rows, rng):
     """Only the prior limits a weight whose feature is always zero, so nothing cancels in its variance."""

@@ -21,6 +21,7 @@ import numpy as np
 from gnopt.backend import Array, Indices, dots, to_host
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.matrices.base import Matrix
+from gnopt.matrices.rows import Rows
 from gnopt.matrices.whole_jacobian import WholeJacobian
 from gnopt.solvers.approximation import gaussian
 from gnopt.solvers.cholesky import Cholesky
@@ -65,7 +66,16 @@ _LARGEST_CORRECTION = 3
 """A row whose chance is too low for its leverage has no unbiased weight. It gets this many times 1/π."""
 
 _FLOAT32_CONDITION = 1e7
-"""The largest ‖B‖_F²/λ in float32. The rounding of the Gram matrix then stays far below λ."""
+"""The largest ‖B‖_F²/λ in float32. The rounding of the Gram matrix then stays below λ."""
+
+_SURE_FLOAT32_CONDITION = 1e5
+"""Up to this, float32 moved a variance by at most 5·10⁻⁴, even with all of ‖B‖_F² in one feature."""
+
+_RECOMPUTED_ROWS = 4
+"""The rounding of the factorisation shows in most rows alike, so a few of them tell."""
+
+_CLEAR_MARGIN = 30
+"""Once those are this far within the tolerance, later rows are not recomputed, which would add a tenth."""
 
 
 class Draw(NamedTuple):
@@ -80,6 +90,7 @@ class RowSample(Woodbury):
     """P = BᵀB + λI, where B is the rows of ``draw``, each times the root of its weight."""
 
     _is_debiased = False
+    _is_float32_confirmed = False
 
     def __init__(
         self,
@@ -152,7 +163,45 @@ class RowSample(Woodbury):
         draw = Draw(rows, chances, unbiased)
         sample = RowSample(self.matrix, self._B.scaled(scales), draw, self.damping, trace, factorize)
         sample._is_debiased = True
+        if sample.shift > self.damping:  # In float32, the factorisation may have taken a jitter.
+            sample._widen()
         return sample
+
+    def row_forms(self, rows: Rows, size: int, rtol: float) -> Array | None:
+        """As for any ``Woodbury``, and again in float64 if the float32 factorisation misses ``rtol``."""
+        forms = super().row_forms(rows, size, rtol)
+        if forms is None or self._B.dtype == np.float64:
+            return forms
+        if self._is_float32_confirmed or self.trace <= _SURE_FLOAT32_CONDITION * self.damping:
+            return forms
+
+        rounding = self._measured_rounding(rows, forms)
+        if rounding <= rtol:
+            self._is_float32_confirmed = len(rows) >= _RECOMPUTED_ROWS and rounding <= rtol / _CLEAR_MARGIN
+            return forms
+        self._widen()
+        return super().row_forms(rows, size, rtol)
+
+    def _measured_rounding(self, rows: Rows, forms: Array) -> float:
+        """Return the worst relative error of a few of the forms' diagonal entries, by a better formula.
+
+        cᵀP⁻¹c is the least ‖c − Bᵀy‖²/λ + ‖y‖², so an error in y counts there only by its square.
+        """
+        xp = self.matrix.xp
+        chosen = np.unique(np.linspace(0, len(rows) - 1, _RECOMPUTED_ROWS).astype(int))
+        columns = xp.concatenate([rows[i : i + 1].to_dense() for i in chosen]).T
+        y, remainders = self._fit(columns)
+        better = to_host(dots(remainders, remainders, 0) / self.damping + dots(y, y, 0))
+        found = to_host(forms.diagonal(0, 1, 2)).ravel()[chosen]
+        errors = abs(found - better) / np.where(better > 0, better, 1)
+        return self.matrix.comm.decide(float(errors.max()))
+
+    def _fit(self, vectors: Array) -> tuple[Array, Array]:
+        """Return the Y of the least ‖V − BᵀY‖²/λ + ‖Y‖², in B's dtype, and V − BᵀY."""
+        images = self._B.apply(vectors.astype(self._B.dtype))
+        with serial_blas():  # BLAS's own threads would go on spinning against those of the next product.
+            coefficients = self._core.solve(images)
+        return coefficients, vectors - self._B.apply_transpose(coefficients)
 
     def solve_and_bound(self, residuals: Array) -> tuple[Array, Array]:
         """Return P⁻¹·R roughly, and for each column r, on the host, a number no less than rᵀ(K + λI)⁻¹r.
@@ -160,10 +209,7 @@ class RowSample(Woodbury):
         That is the least value of ‖r − Aᵀy‖²/λ + ‖y‖², so any y gives a bound. The sample's own best y is
         far tighter than y = 0, since most of a residual lies along K's large eigenvalues.
         """
-        images = self._B.apply(residuals.astype(self._B.dtype))
-        with serial_blas():  # BLAS's own threads would go on spinning against those of the next product.
-            coefficients = self._core.solve(images)
-        remainders = residuals - self._B.apply_transpose(coefficients)
+        coefficients, remainders = self._fit(residuals)
         squared_y = (self._drawn.weights[:, None] * to_host(coefficients).astype(np.float64) ** 2).sum(axis=0)
         bounds = to_host(dots(remainders, remainders, 0)) / self.damping + squared_y
         return remainders / self.shift, self.matrix.comm.decide(bounds)
@@ -195,7 +241,7 @@ def row_sample(
 
 
 def reusable(sample: RowSample | None, damping: float, most: int) -> RowSample | None:
-    """Return a kept sample at this λ, unless it is too small and one of up to ``most`` rows would be larger."""
+    """Return a kept sample at this λ, unless it is too small and a new one of ``most`` rows is larger."""
     if sample is None:
         return None
     sample = sample.redamped(damping)

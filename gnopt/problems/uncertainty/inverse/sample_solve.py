@@ -7,6 +7,10 @@ Each step has a block of directions D with DᵀMD = I, for M = K + λI, and ever
 The sample preconditions the steps, and bounds the error as it does so. On a classifier, that bound is a
 hundredth of ‖r‖²/λ. The steps are in float32 where K allows, and the true residual in float64 confirms them.
 
+``solvers/block_cg`` takes about as many steps, but preconditions a basis of the residuals. The bound is for
+the residuals themselves, so there it would cost a second pass over the sample in each step. That iteration
+also keeps finished columns in its block, and does not run on a GPU.
+
 O'Leary, "The block conjugate gradient algorithm and related methods", 1980.
 """
 
