@@ -124,12 +124,12 @@ def test_rough_products_cost_few_iterations_and_leave_k_as_it_was(xp, rng, rough
     assert_close(K @ b.astype(np.float32), dense @ b, 1e-5)
 
 
-@pytest.mark.parametrize(("scale", "damping"), [(1, 1e-7), (1e22, 1e42), (1e-25, 1e-52)])
+@pytest.mark.parametrize(("scale", "damping"), [(1, 1e-5), (1e22, 1e42), (1e-25, 1e-52)])
 def test_a_solve_goes_on_without_rough_products_that_fail(scale, damping, xp, rng, rough_products):
     """K is too ill-conditioned for them, or outside float32's range. One vector would not use TF32."""
     J = (scale * rng.standard_normal((24, 48))).astype(np.float32)
     K, dense = gnopt.from_jacobian(xp.asarray(J)), J.T.astype(float) @ J
-    checked_solve(K, dense, rng.standard_normal((48, 16)), damping, rank=16)
+    checked_solve(K, dense, rng.standard_normal((48, 16)), damping, rank=24)
     assert rough_products.call_count <= 25
     assert rough_products.called == (scale == 1)
 

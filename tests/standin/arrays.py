@@ -140,8 +140,10 @@ class ndarray:
     )
     __cuda_array_interface__ = property(lambda self: self.values.__array_interface__)
 
-    def astype(self, dtype, copy=True):
-        return self if not copy and self.dtype == dtype else lifted(self.values.astype)(dtype)
+    def astype(self, dtype, order="K", *, copy=True):
+        if not copy and self.dtype == dtype and order == "K":
+            return self
+        return lifted(self.values.astype)(dtype, order=order)
 
     def get(self):
         STATE.downloads.append(self.size if self.dtype.kind == "f" else 0)
