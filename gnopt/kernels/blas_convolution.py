@@ -40,7 +40,7 @@ def _rows(array: Array) -> Array:
 @np.errstate(invalid="ignore", over="ignore")
 def _multiply(left: Array, right: Array, out: Array) -> None:
     # Unlike matmul, dot calls BLAS for a sum of one term too, as in the gradient of a global mean.
-    parts = _cut(len(left), useful_threads(len(left) * right.size))
+    parts = _cut(len(left), useful_threads(len(left) * right.size, out.dtype))
     threaded_map(lambda part: timed("product", np.dot, left[part], right, out[part]), parts)
 
 
@@ -68,7 +68,7 @@ def _mix_channels(matrix: Array, images: Array, out: Array) -> None:
     """out[n] = matrix @ images[n], with a column for each pixel."""
     images = _by_pixel(images)
     out = _by_pixel(out)
-    threads = useful_threads(len(matrix) * images.size)
+    threads = useful_threads(len(matrix) * images.size, out.dtype, copies=images.size + out.size)
     if threads == 1:
         timed("product", np.matmul, matrix, images, out)
         return
@@ -122,7 +122,7 @@ def _im2col(x: Array, window: Window) -> Array:
 
 
 def _channel_parts(w: Array, dout: Array) -> list[slice]:
-    return _cut(w.shape[1], useful_threads(w[0].size * dout.size))
+    return _cut(w.shape[1], useful_threads(w[0].size * dout.size, w.dtype))
 
 
 def _cut(count: int, threads: int) -> list[slice]:

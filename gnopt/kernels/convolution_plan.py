@@ -24,7 +24,7 @@ _BLOCK_BYTES = 192 << 10
 """The strips of a block leave most of a small second-level cache to the lines and the weights."""
 
 _THREADED_WORK = 1 << 23
-"""The multiply-adds that take about as long as waking a thread."""
+"""The multiply-adds in float32 that take about as long as waking a thread."""
 
 _COPY_COST = 16
 """Copying an entry to or from a buffer takes about as long as this many multiply-adds."""
@@ -40,16 +40,17 @@ class Plan(NamedTuple):
     """That of the last images, which may be fewer."""
 
 
-def useful_threads(work: int) -> int:
-    """Return how many threads a job of this many multiply-adds should use."""
+def useful_threads(multiply_adds: int, dtype: np.dtype, copies: int = 0) -> int:
+    """Return how many threads a job should use, which also reads or writes so many entries."""
+    work = (multiply_adds + _COPY_COST * copies) * dtype.itemsize // np.dtype(np.float32).itemsize
     if work < _THREADED_WORK or on_one_thread():
         return 1
     return min(thread_count(), 1 + work // _THREADED_WORK)
 
 
-def cut_into_shares(whole: Part, axes: tuple[str, ...], window: Window) -> list[Part]:
+def cut_into_shares(whole: Part, axes: tuple[str, ...], window: Window, dtype: np.dtype) -> list[Part]:
     """Cut the work along the one of these axes that leaves the least to the busiest thread."""
-    return _shares(whole, axes, window, useful_threads(_cost(whole, window)))
+    return _shares(whole, axes, window, useful_threads(_cost(whole, window), dtype))
 
 
 @lru_cache(maxsize=128)

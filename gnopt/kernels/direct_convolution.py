@@ -82,7 +82,7 @@ def _convolve(target: int, x: Array, w: Array, dout: Array, window: Window) -> N
     whole = Part(
         images=(0, len(x)), rows=(0, window.output[0]), channels=(0, w.shape[1]), filters=(0, len(w))
     )
-    shares = cut_into_shares(whole, _AXES_TO_SHARE[target], window)
+    shares = cut_into_shares(whole, _AXES_TO_SHARE[target], window, out.dtype)
 
     # Shares of the same channels add to the same entries of dw, so all but the first need their own.
     results = [out] * len(shares)

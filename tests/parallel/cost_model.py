@@ -7,7 +7,7 @@ import pytest
 from mpi4py import MPI
 
 import gnopt
-from gnopt.autodiff.primitives import products
+from gnopt.kernels import chain
 from tests.oracles import mlp
 
 comm, rng = MPI.COMM_WORLD, np.random.default_rng(0)
@@ -26,19 +26,20 @@ def band(rows):
     return (R > 1) * min(256, rows / 2 / R)
 
 
-def counted(a, b):
-    multiply_adds.append(a.size * b.shape[1])
-    return a @ b
+def counted(a, b, out=None):
+    result = np.matmul(a, b, out=out)
+    multiply_adds.append(result.size * a.shape[-1])
+    return result
 
 
-multiply_adds, products.product = [], counted
+multiply_adds, chain.product, chain.stacked_product = [], counted, counted
 assert sent(lambda: K @ v) == 8 * p * (R > 1)
 assert sum(multiply_adds) == n / R * (2 * 80 * 24 + 4 * 24 * 8)
 assert sent(lambda: K[:30, 50:90]) == 8 * 30 * 40 * (R > 1)
 
 # Compiling a kernel takes memory too, so another K uses them first, in case Numba has not cached them.
-for method in ("low_rank", "sampled", "hierarchical"):
-    gnopt.approximate(K.with_parameters(K.network.parameters), damping=1e-9, method=method, rank=32)
+for method, rank in [("low_rank", r), ("sampled", r), ("hierarchical", 32)]:
+    gnopt.approximate(K.with_parameters(K.network.parameters), damping=1e-9, method=method, rank=rank)
 
 for method, numbers, exchanged in [
     ("low_rank", r * (p + r + band(r)), p + 4 * r),
