@@ -5,7 +5,7 @@ import sys
 
 from workloads import describe_machine, median_time, peak_megabytes, random_queries, timed, workload
 
-CASES = [("wide", 10_000), ("wide", 20_000), ("wide", 40_000), ("wide", 60_000), ("autoencoder", 5000)]
+CASES = [("wide", 20_000), ("wide", 40_000), ("wide", 60_000), ("autoencoder", 5000)]
 
 
 def measure(name, samples):

@@ -67,7 +67,7 @@ def main():
                 scores.append(worker.score(case)._replace(name=case.name + suffix))
                 elapsed = time.perf_counter() - start
                 print(f"{elapsed:4.0f} s {report.line(scores[-1])}", file=sys.stderr)
-    print(report.markdown(scores) if arguments.markdown else report.text(scores))
+    print(report.markdown(len(passes) * cases, scores) if arguments.markdown else report.text(scores))
     sys.exit(any(score.failure for score in scores))
 
 

@@ -38,6 +38,7 @@ class GaussNewton(GramMatrix):
         costs = objective.jacobian.costs(objective.sample_count)
         super().__init__(objective.jacobian, costs, objective.origin, shapes, objective.comm)
         self.rounding = objective.model.source.rounding
+        self.has_own_threads = objective.is_of_module
         self.aliases = objective.model.source.parameter_aliases
 
     # Short ways to the objective

@@ -81,6 +81,7 @@ class Matrix(PickledByValue, ABC):
     ``jacobian`` is this rank's rows of A if K is known to be AᵀA, and otherwise None.
     ``has_entries`` is False if a block costs a whole product for each of its columns.
     ``is_stored`` says that the user holds every entry, so that reading them all is never too dear.
+    ``has_own_threads`` says that its products run on another library's threads, as a PyTorch module's do.
     ``sparse_terms`` bounds the entries of ``sparse_entries()``, and is None unless K is known to be sparse.
     ``rounding`` is the relative error of the entries of ``in_float64()``.
     ``layout`` gives the shape of each named parameter, in order, if K's rows have names.
@@ -91,6 +92,7 @@ class Matrix(PickledByValue, ABC):
     ndim = 2
     has_entries = True
     is_stored = False
+    has_own_threads = False
     sparse_terms: int | None = None
     rounding = float(np.finfo(np.float64).eps)
     jacobian: "Jacobian | None" = None

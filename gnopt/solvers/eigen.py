@@ -8,7 +8,7 @@ often as they occur. Where a block's product is no cheaper than its columns', ``
 Wu and Simon, "Thick-restart Lanczos method for large symmetric eigenvalue problems", 2000.
 """
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from gnopt.solvers.cg import DampedMatrix
 from gnopt.solvers.rows import row_count
 from gnopt.solvers.singular import can_decompose, decompose
 from gnopt.tensors import like
+from gnopt.threads import serial_blas
 
 _RESOLVED_SHARE = 1e-11
 """An eigenvalue this far below the largest has few right digits, unless it comes from A's singular values."""
@@ -105,7 +106,9 @@ def _iterated_pairs(
         pairs = certified_pairs(K, k, rtol, max_iterations * k, rng)
         if pairs is not None:
             return pairs
-    return _lanczos(K, k, capacity, rtol, max_iterations, rng)
+    # BLAS's idle threads would spin against K's own, which made a small module's products four times as slow.
+    with serial_blas() if K.has_own_threads else nullcontext():
+        return _lanczos(K, k, capacity, rtol, max_iterations, rng)
 
 
 def _lanczos(

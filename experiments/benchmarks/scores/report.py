@@ -1,7 +1,9 @@
-"""The scores as plain text or as Markdown, with the failures and then the worst ratios first."""
+"""The scores as plain text or as Markdown, with any failures first."""
 
 from collections import defaultdict
 from statistics import geometric_mean
+
+from scores.rows import SIZES
 
 
 def line(score, width=0):
@@ -20,26 +22,56 @@ def text(scores):
     return "\n".join([*lines, f"{len(scores)} rows: {failures} failed, {losses} under 1×"])
 
 
-def markdown(scores):
-    """A table of the areas, and one of the rows that lose. Measures are all listed."""
-    ratios = defaultdict(list)
-    for score in scores:
-        if not score.failure:
-            ratios[score.name.partition(":")[0]].append(score.ratio)
-    lines = ["| Area | Rows | Worst | Geometric mean | Best |", "|---|---|---|---|---|"]
-    for area, values in sorted(ratios.items()):
-        figures = [min(values), geometric_mean(values), max(values)]
-        lines.append(_table_row(area, len(values), *map(_ratio, figures)))
+def markdown(cases, scores):
+    """The tables of docs/benchmarks.md, for these cases' scores."""
+    failures = [f"Failed: {score.name}: {score.failure}" for score in scores if score.failure]
+    pairs = [(case, score) for case, score in zip(cases, scores, strict=True) if not score.failure]
+    if all(case.row.startswith("measures:") for case in cases):
+        return "\n".join([*failures, *_measures(pairs)])
+    return "\n".join([*failures, *_areas(pairs), "", *_losses(pairs)])
 
-    lines += ["", "| Row | gnopt | Peer | Its time | Ratio |", "|---|---|---|---|---|"]
-    for score in _worst_first(scores):
-        if score.failure:
-            lines.append(_table_row(score.name, "Failed", score.failure, "", ""))
-        elif score.ratio < 1 or score.name.startswith("measures:"):
-            own = _duration(score.own_seconds)
-            peer = _duration(score.peer_seconds)
-            lines.append(_table_row(score.name, own, _peer_and_note(score), peer, _ratio(score.ratio)))
-    return "\n".join(lines)
+
+def _measures(pairs):
+    yield "| Measure | gnopt | Beside it | Its time | Ratio |"
+    yield "|---|---|---|---|---|"
+    for _, score in pairs:
+        own = _duration(score.own_seconds)
+        peer = _duration(score.peer_seconds)
+        name = score.name.removeprefix("measures: ").replace(", large", "")
+        yield _table_row(name, own, _peer_and_note(score), peer, _ratio(score.ratio))
+
+
+def _areas(pairs):
+    """For each area and size, the geometric mean of the ratios, and their range."""
+    ratios = defaultdict(lambda: defaultdict(list))
+    for case, score in pairs:
+        ratios[case.row.partition(":")[0]][case.size].append(score.ratio)
+
+    def summary(values):
+        if not values:
+            return ""
+        return f"{_ratio(geometric_mean(values))} ({_ratio(min(values))} to {_ratio(max(values))})"
+
+    yield "| Area | Small | Large |"
+    yield "|---|---|---|"
+    for area, by_size in sorted(ratios.items()):
+        yield _table_row(area, *(summary(by_size[size]) for size in SIZES))
+
+
+def _losses(pairs):
+    """For each operation, the variants that are under 1× in either dtype, with the lower ratio."""
+    least = defaultdict(lambda: defaultdict(dict))
+    for case, score in sorted(pairs, key=lambda pair: pair[1].ratio):
+        if score.ratio < 1:
+            least[case.row][case.size].setdefault(case.variant, score.ratio)
+
+    def listed(ratios):
+        return ", ".join(f"{variant} {_ratio(ratio)}".strip() for variant, ratio in ratios.items())
+
+    yield "| Operation | Small | Large |"
+    yield "|---|---|---|"
+    for operation, by_size in sorted(least.items()):
+        yield _table_row(operation, *(listed(by_size[size]) for size in SIZES))
 
 
 def _worst_first(scores):

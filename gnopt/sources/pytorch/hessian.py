@@ -54,6 +54,7 @@ class ModuleHessian(Matrix):
     """∇² of the objective, summed over ranks. Batches keep their graphs as far as its budget reaches."""
 
     has_entries = False
+    has_own_threads = True
 
     def __init__(self, objective: Objective) -> None:
         assert isinstance(objective.jacobian, ModuleJacobian)
