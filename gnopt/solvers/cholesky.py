@@ -13,6 +13,7 @@ Higham, "Accuracy and Stability of Numerical Algorithms", 2002, for its rounding
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +24,7 @@ from gnopt.errors import InputError
 from gnopt.solvers.approximation import peak
 from gnopt.solvers.bands import Band, Bands
 from gnopt.solvers.saved.archive import Archive, Arrays, by_rows
+from gnopt.threads import serial_blas
 
 _JITTERS = (0, 1e-14, 1e-12, 1e-10, 1e-8, 1e-6, 1e-4)
 """From about the rounding of float64 to beyond that of float32. A matrix that needs more is indefinite."""
@@ -35,6 +37,9 @@ _PIVOT_ROUNDING = 1e-15
 
 _LARGEST_LAPACK_ORDER = 12_288
 """Well below the order at which OpenBLAS crashes."""
+
+_LARGEST_SERIAL_ORDER = 1024
+"""Threads save a smaller factorisation a few milliseconds, and then spin against those of K for longer."""
 
 _MIRRORED_ROWS = 256
 """A transposition of so many rows stays in the cache."""
@@ -284,7 +289,8 @@ class Cholesky:
             np.copyto(corner, corner.T, where=np.tri(len(corner), k=-1, dtype=bool))
             packed[rows.stop :, rows] = packed[rows, rows.stop :].T
         potrf = scipy.linalg.get_lapack_funcs("potrf", [packed])
-        _, failure = potrf(packed.T, lower=False, overwrite_a=True, clean=False)
+        with serial_blas() if len(packed) <= _LARGEST_SERIAL_ORDER else nullcontext():
+            _, failure = potrf(packed.T, lower=False, overwrite_a=True, clean=False)
         return failure == 0 and not np.isnan(packed.diagonal()).any()
 
     def _corner_of_sum(self, band: Band, added: Array | None) -> Array:

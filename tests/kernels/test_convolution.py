@@ -138,7 +138,7 @@ def assert_agree_with_im2col(counts, geometry, dtype):
 )
 def test_any_way_of_cutting_the_work(geometry, counts, dtype, threads, line_bytes, block_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(convolution_plan, "useful_threads", lambda work: threads)
+        patch.setattr(convolution_plan, "useful_threads", lambda *job, **copies: threads)
         patch.setattr(convolution_plan, "_LINE_BYTES", line_bytes)
         patch.setattr(convolution_plan, "_BLOCK_BYTES", block_bytes)
         patch.setattr("gnopt.kernels.direct_convolution.plan_share", convolution_plan.plan_share.__wrapped__)
@@ -165,7 +165,7 @@ def test_any_way_of_cutting_the_work(geometry, counts, dtype, threads, line_byte
 )
 def test_each_route(counts, geometry, dtype, threads, monkeypatch):
     for module in (convolution_plan, blas_convolution):
-        monkeypatch.setattr(module, "useful_threads", lambda work: threads)
+        monkeypatch.setattr(module, "useful_threads", lambda *job, **copies: threads)
     assert_agree_with_im2col(counts, geometry, dtype)
 
 

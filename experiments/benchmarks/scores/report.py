@@ -3,7 +3,7 @@
 from collections import defaultdict
 from statistics import geometric_mean
 
-from scores.rows import SIZES
+from .rows import SIZES
 
 
 def line(score, width=0):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from scores import areas
+from . import areas
 
 SIZES = ("small", "large")
 DTYPES = ("float32", "float64")
