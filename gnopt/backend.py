@@ -36,6 +36,9 @@ Setting = TypeVar("Setting")
 _TRANSPOSED_ENTRIES = 1 << 15
 """A band of so many stays in the second-level cache while each of its columns is copied."""
 
+_FEWEST_TRANSPOSED_ROWS = 256
+"""Bands of so many rows made the copy of a wide Jacobian three times as fast."""
+
 PANEL_ENTRIES = 1 << 22
 """The numbers that one core works on at once: 32 MB in float64, the order of a last-level cache."""
 
@@ -207,11 +210,18 @@ def batches(count: int, most: int) -> list[slice]:
 
 
 def by_columns(matrix: Array) -> Array:
-    """Return a host matrix in Fortran's order. NumPy would read all of a tall one for each of its columns."""
+    """Return a host matrix in Fortran's order, without a copy if it is so already."""
     if matrix.flags.f_contiguous:
         return matrix
-    copy = np.empty(matrix.shape, matrix.dtype, order="F")
-    for rows in batches(len(matrix), _TRANSPOSED_ENTRIES // matrix.shape[1]):
+    return copy_by_columns(matrix, matrix.dtype)
+
+
+def copy_by_columns(matrix: Array, dtype: Any) -> Array:
+    """Return a copy in Fortran's order. NumPy would read all of a tall matrix for each of its columns."""
+    xp = namespace(matrix)
+    cached_rows = max(_FEWEST_TRANSPOSED_ROWS, _TRANSPOSED_ENTRIES // matrix.shape[1])
+    copy = xp.empty(matrix.shape, dtype, order="F")
+    for rows in batches(len(matrix), tuned(xp, host=cached_rows, device=len(matrix))):
         copy[rows] = matrix[rows]
     return copy
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from gnopt.backend import batches
 from gnopt.kernels.line_products import LINE_STEP, TERMS_AT_ONCE
-from gnopt.kernels.simd import VECTOR_BYTES
+from gnopt.kernels.simd_parts import VECTOR_BYTES
 from gnopt.kernels.strips import Layout, Part, lay_out, strips_of_a_channel
 from gnopt.kernels.windows import Window
 from gnopt.threads import on_one_thread, thread_count

@@ -20,7 +20,6 @@ from gnopt.backend import Array, Indices
 from gnopt.kernels.compiling import kernel
 from gnopt.kernels.gram_packing import CHUNK_VECTORS, ROW_VECTORS, Group, Packed, Side
 from gnopt.kernels.simd import (
-    VECTOR_BYTES,
     TileSide,
     add,
     add_lane_sums,
@@ -36,6 +35,7 @@ from gnopt.kernels.simd import (
     store,
     zeros,
 )
+from gnopt.kernels.simd_parts import VECTOR_BYTES
 
 _LEFT_UNITS = 4
 _RIGHT_UNITS = 4 if VECTOR_BYTES == 64 else 3

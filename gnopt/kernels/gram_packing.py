@@ -13,16 +13,8 @@ from numba import njit
 
 from gnopt.backend import Array, Indices
 from gnopt.kernels.compiling import kernel
-from gnopt.kernels.simd import (
-    VECTOR_BYTES,
-    aligned_empty,
-    copy_lanes,
-    lanes_of,
-    load,
-    prefetch,
-    store,
-    zeros,
-)
+from gnopt.kernels.simd import aligned_empty, copy_lanes, lanes_of, load, prefetch, store, zeros
+from gnopt.kernels.simd_parts import VECTOR_BYTES
 
 CHUNK_VECTORS = 32
 """A chunk of samples fills this many vectors. Longer chunks leave the first-level cache, and are slower."""

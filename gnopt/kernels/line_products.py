@@ -9,7 +9,6 @@ import numpy as np
 from gnopt.backend import Array
 from gnopt.kernels.compiling import subroutine
 from gnopt.kernels.simd import (
-    VECTOR_BYTES,
     accumulate,
     add,
     add_lane_sums,
@@ -25,6 +24,7 @@ from gnopt.kernels.simd import (
     tile_side,
     zeros,
 )
+from gnopt.kernels.simd_parts import VECTOR_BYTES
 from gnopt.kernels.windows import Pair
 
 _HAS_32_REGISTERS = VECTOR_BYTES == 64

@@ -26,7 +26,6 @@ from gnopt.backend import Array, Indices, batches
 from gnopt.kernels.compiling import kernel
 from gnopt.kernels.copying import Strided, copy_block, strided
 from gnopt.kernels.simd import (
-    VECTOR_BYTES,
     add,
     aligned_empty,
     broadcast,
@@ -39,6 +38,7 @@ from gnopt.kernels.simd import (
     store,
     zeros,
 )
+from gnopt.kernels.simd_parts import VECTOR_BYTES
 
 _PANEL_VECTORS = 8
 """Two multiply-adds start in each cycle and take four, so eight independent sums keep a core busy."""

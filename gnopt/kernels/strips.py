@@ -24,8 +24,6 @@ from gnopt.backend import Array, Indices
 from gnopt.kernels.compiling import subroutine
 from gnopt.kernels.simd import (
     CACHE_LINE_BYTES,
-    VECTOR_BYTES,
-    WIDEST_STRIDE,
     add_strided,
     copy_lanes,
     lanes_of,
@@ -36,6 +34,7 @@ from gnopt.kernels.simd import (
     store,
     zeros,
 )
+from gnopt.kernels.simd_parts import VECTOR_BYTES, WIDEST_STRIDE
 from gnopt.kernels.windows import Pair, Window
 
 _ONE = (0,)

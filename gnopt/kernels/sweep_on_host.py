@@ -22,7 +22,6 @@ from numba import njit
 from gnopt.backend import Array
 from gnopt.kernels.compiling import kernel
 from gnopt.kernels.simd import (
-    VECTOR_BYTES,
     TileSide,
     add,
     add_lane_sums,
@@ -37,6 +36,7 @@ from gnopt.kernels.simd import (
     tile_side,
     zeros,
 )
+from gnopt.kernels.simd_parts import VECTOR_BYTES
 from gnopt.threads import thread_count, threaded_map
 
 # What a sweep computes. cuda/sweep.cu has the same numbers.

@@ -15,7 +15,6 @@ from gnopt.kernels.simd import (
     CACHE_LINE_BYTES,
     TILE_HEIGHT,
     TILE_WIDTH,
-    VECTOR_BYTES,
     add,
     add_lane_sums,
     broadcast,
@@ -31,6 +30,7 @@ from gnopt.kernels.simd import (
     store,
     zeros,
 )
+from gnopt.kernels.simd_parts import VECTOR_BYTES
 
 _IS_AVX512 = VECTOR_BYTES == 64
 

@@ -7,7 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, Sparse, batches, is_sparse, namespace, panel_entries, scipy_module, tuned
+from gnopt.backend import (
+    Array,
+    Sparse,
+    batches,
+    copy_by_columns,
+    is_sparse,
+    namespace,
+    panel_entries,
+    scipy_module,
+)
 from gnopt.checks import finite_array, finite_sparse, working_dtype
 from gnopt.errors import InputError
 from gnopt.matrices.base import TILE, Costs
@@ -18,9 +27,6 @@ from gnopt.storage import array_digest
 
 _FEWEST_PANEL_ROWS = 256
 """A panel's rows are the inner dimension of its matrix products, which BLAS does badly if that is short."""
-
-_TRANSPOSED_ROWS = 256
-"""So many rows stay in the cache while they are transposed, which makes a copy three times as fast."""
 
 _ADJOINT_RTOL = 1e-3
 """Far above the rounding of an operator in float32, and far below the effect of a wrong transpose."""
@@ -57,17 +63,8 @@ def _from_array(J: Array) -> GramMatrix:
     panel_rows = max(_FEWEST_PANEL_ROWS, panel_entries(xp) // columns_at_once)
     panels = []
     for run in batches(rows, panel_rows):
-        panels.append(DenseJacobian(_by_columns(J[run])))
+        panels.append(DenseJacobian(copy_by_columns(J[run], working_dtype(J.dtype))))
     return _gram_matrix(panels, Costs(product=16 * rows * count, entry=rows))
-
-
-def _by_columns(J: Array) -> Array:
-    """Return a column-major copy in the working dtype."""
-    xp = namespace(J)
-    copy = xp.empty(J.shape, working_dtype(J.dtype), order="F")
-    for run in batches(len(J), tuned(xp, host=_TRANSPOSED_ROWS, device=len(J))):
-        copy[run] = J[run]
-    return copy
 
 
 def _from_sparse(J: Sparse) -> GramMatrix:

@@ -1,10 +1,8 @@
 """A matrix B of r ≪ p rows in factored form, divided between the ranks, with its products and BBᵀ."""
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -61,7 +59,9 @@ class Factor:
         if self.own is None:
             return self.bands.joined(vectors[:0])
         pieces = self._for_pieces(lambda rows, run: rows.apply(vectors), vectors.shape[1])
-        return self.bands.joined(reduce(lambda above, below: self.xp.vstack([above, below]), pieces))
+        if len(pieces) == 1:  # Joining it would be one more launch on a GPU.
+            return self.bands.joined(pieces[0])
+        return self.bands.joined(self.xp.concatenate(pieces))
 
     def apply_transpose(self, vectors: Array) -> Array:
         """Return Bᵀ·U, of shape (p, k)."""
@@ -70,8 +70,12 @@ class Factor:
             return comm.sum(self.xp.zeros((self.width, vectors.shape[1]), self.dtype))
         if comm.size > 1:
             vectors = vectors[self.bands.mine]
-        terms = self._for_pieces(lambda rows, run: rows.apply_transpose(vectors[run]), vectors.shape[1])
-        return comm.sum(reduce(operator.iadd, terms))
+        total, *others = self._for_pieces(
+            lambda rows, run: rows.apply_transpose(vectors[run]), vectors.shape[1]
+        )
+        for term in others:
+            total += term
+        return comm.sum(total)
 
     def inner_products(self, rows: Rows) -> Array:
         """Return B·Cᵀ, of shape (r, k), for k rows C in B's dtype that are the same on every rank."""

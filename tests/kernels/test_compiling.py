@@ -8,7 +8,7 @@ import pytest
 from llvmlite import binding
 from numba.core import caching
 
-from gnopt.kernels import simd
+from gnopt.kernels import simd_parts
 from tests.launch import python
 
 CONVOLUTION = """
@@ -86,7 +86,7 @@ def test_a_full_quota_does_not_stop_a_kernel(tmp_path, cache, monkeypatch):
 def test_the_vector_width_follows_from_the_key_of_the_cache(monkeypatch, features, enable_avx, width):
     monkeypatch.setattr(numba.config, "CPU_FEATURES", features)
     monkeypatch.setattr(numba.config, "ENABLE_AVX", enable_avx)
-    assert simd._vector_bytes() == width
+    assert simd_parts._vector_bytes() == width
 
 
 def test_generic_kernels_from_one_processor_are_right_on_another(tmp_path):

@@ -13,7 +13,7 @@ import llvmlite.binding
 import threadpoolctl
 import torch
 
-from gnopt.kernels.simd import VECTOR_BYTES
+from gnopt.kernels.simd_parts import VECTOR_BYTES
 from gnopt.threads import thread_count
 from scores import contest
 from scores.contest import Contest, Score
