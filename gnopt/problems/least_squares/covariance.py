@@ -20,7 +20,7 @@ from gnopt.backend import Array
 from gnopt.checks import require_memory
 from gnopt.errors import BudgetError
 from gnopt.matrices.explicit_jacobians import DenseJacobian, as_jacobian
-from gnopt.optimize.systems import SingularSystem
+from gnopt.optimize.singular import SingularSystem
 from gnopt.problems.least_squares.robust import Loss
 from gnopt.problems.least_squares.scales import or_one
 

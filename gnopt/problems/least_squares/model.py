@@ -16,7 +16,7 @@ from numpy.linalg import norm
 from gnopt.backend import Array
 from gnopt.matrices.explicit_jacobians import DenseJacobian
 from gnopt.optimize.problem import LocalModel, Step, Verdict
-from gnopt.optimize.systems import SingularSystem
+from gnopt.optimize.singular import SingularSystem
 from gnopt.problems.least_squares.jacobians import Point
 from gnopt.problems.least_squares.scales import or_one
 from gnopt.problems.least_squares.steps import large_system

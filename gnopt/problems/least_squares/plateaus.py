@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gnopt.backend import Array
-from gnopt.optimize.systems import SingularSystem
+from gnopt.optimize.singular import SingularSystem
 from gnopt.problems.least_squares.scales import or_one
 
 if TYPE_CHECKING:

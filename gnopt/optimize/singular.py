@@ -1,0 +1,27 @@
+"""A damped Gauss-Newton step from the SVD of a small A."""
+
+from gnopt.backend import Array, namespace
+
+_RANK_MARGIN = 10
+"""A singular value counts towards the rank if it is this many times the error of A."""
+
+_ROUNDING = 1e-16
+"""A singular value under this share of the largest is rounding."""
+
+
+class SingularSystem:
+    """Through the SVD of a small A, which loses half as many digits as the normal equations do."""
+
+    def __init__(self, A: Array) -> None:
+        self.left, self.values, self.right = namespace(A).linalg.svd(A, full_matrices=False)
+
+    def rank(self, rounding: float) -> int:
+        """Return how many singular values stand out, if A's columns have norm 1 and this relative error."""
+        threshold = _RANK_MARGIN * rounding * max(1, self.values.max(initial=0))
+        return int((self.values > threshold).sum())
+
+    def against(self, residual: Array, damping: float) -> Array:
+        """Return the v that minimises ‖residual + Av‖² + λ‖v‖². Directions of mere rounding stay out."""
+        is_above_rounding = self.values > _ROUNDING * self.values.max(initial=0)
+        gains = self.values / (self.values**2 + damping) * is_above_rounding
+        return -(gains * (residual @ self.left)) @ self.right
