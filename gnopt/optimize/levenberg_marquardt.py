@@ -24,8 +24,7 @@ log = logging.getLogger(__name__)
 Status = Literal["converged", "stalled", "max_iterations"]
 """The first two are a model's ``Verdict``. The last is any end without one, a callback's stop included."""
 
-# Dampings are relative to the model's curvature. The least one keeps λ from underflowing to zero.
-_FIRST_DAMPING = 1e-3
+# The least damping, relative to the model's curvature, keeps λ from underflowing to zero.
 _LEAST_DAMPING = 1e-45
 # A descent is stuck after this many accepted steps in a row that lower neither the objective nor the slope.
 _IDLE_STEPS = 8
@@ -74,7 +73,7 @@ class State:
         self.accelerates = True
         self.idle_steps = 0
         self.flattest = math.inf
-        self.history[-1] = self.history[-1]._replace(damping=_FIRST_DAMPING * model.curvature)
+        self.history[-1] = self.history[-1]._replace(damping=model.first_damping)
 
 
 class Outcome(NamedTuple):
@@ -98,13 +97,12 @@ def minimize(
 ) -> Outcome:
     """Descend from ``model``, the one at ``state.x``. ``observe`` may stop the loop at any new point."""
     history = state.history
-    first_damping = _FIRST_DAMPING * model.curvature
     start_time = time.perf_counter()
     should_stop = False
     if history:
         start_time -= history[-1].seconds
     else:
-        history.append(Iteration(0, model.value, model.slope, first_damping, rejected=0, seconds=0.0))
+        history.append(Iteration(0, model.value, model.slope, model.first_damping, rejected=0, seconds=0.0))
         should_stop = observe(state)
 
     with progress_bar("iterations", total=max_iterations) as bar:
@@ -123,7 +121,7 @@ def minimize(
                 move = _next_move(problem, model, state)
             else:
                 assert verdict.better is not None, "any other verdict has ended the descent"
-                move = _Move(problem.linearize(verdict.better, number), _FIRST_DAMPING * model.curvature)
+                move = _Move(problem.linearize(verdict.better, number), model.first_damping)
                 if move.model is None:
                     return Outcome(model, "stalled", verdict.message)
             if move.model is None:

@@ -5,6 +5,9 @@ from typing import NamedTuple, Protocol
 
 from gnopt.backend import Array
 
+# The first damping, relative to the curvature: Marquardt's usual choice.
+_FIRST_DAMPING = 1e-3
+
 
 class Step(NamedTuple):
     """The solution ``velocity`` of (K + λD²)v = −g, and the decrease that the model predicts for it."""
@@ -37,6 +40,11 @@ class LocalModel(ABC):
     noise: float
     slope: float
     curvature: float = 1.0
+
+    @property
+    def first_damping(self) -> float:
+        """The damping of a descent that starts here."""
+        return _FIRST_DAMPING * self.curvature
 
     @abstractmethod
     def step(self, damping: float) -> Step:

@@ -6,6 +6,7 @@ bound is held there. The scaling follows Moré, "The Levenberg-Marquardt algorit
 Levenberg-Marquardt algorithm for nonlinear least-squares minimization", 2012.
 """
 
+from abc import abstractmethod
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,20 +15,16 @@ import numpy as np
 from numpy.linalg import norm
 
 from gnopt.backend import Array
-from gnopt.matrices.explicit_jacobians import DenseJacobian
 from gnopt.optimize.problem import LocalModel, Step, Verdict
 from gnopt.optimize.singular import SingularSystem
 from gnopt.problems.least_squares.jacobians import Point
 from gnopt.problems.least_squares.scales import or_one
-from gnopt.problems.least_squares.steps import large_system
 from gnopt.problems.least_squares.trail import Trail
 from gnopt.problems.least_squares.verdict import judge
 
 if TYPE_CHECKING:
     from gnopt.problems.least_squares.problem import LeastSquares
 
-# An SVD is affordable if the Jacobian has at most this many rows, or this many columns.
-_SVD_SIDE = 1000
 # The most by which a scale is raised above its column's norm.
 _RELUCTANCE = 10
 # Transtrum and Sethna's bound of 0.75 on 2‖a‖/‖v‖.
@@ -36,10 +33,6 @@ _LARGEST_BEND = 0.375
 _BEND_PROBE = 0.1
 # A bend within this many times the residual's errors is not measured well enough to follow.
 _BEND_MARGIN = 30
-# A full step is undamped. This stands in for zero, so that the system of a singular J can still be solved.
-_FULL_STEP_DAMPING = 1e-20
-# An iterative solve may leave this share of a step's decrease, and less as the slope flattens.
-_LOOSEST_SOLVE = 0.01
 
 LEAP = 10
 """A step of more than this many times a parameter's size is a leap."""
@@ -53,7 +46,10 @@ class ResidualModel(LocalModel):
 
     ``residual_rounding`` and ``value_rounding`` are the errors that rounding gives to b and to the cost.
     ``noise`` also counts the residual's roughness. ``slope`` is the share of b that a full step would remove.
+    ``dense_model`` and ``large_model`` have the two kinds, which differ in how they solve for a step.
     """
+
+    is_dense = False
 
     def __init__(self, problem: "LeastSquares", point: Point, trail: Trail) -> None:
         self.problem = problem
@@ -67,7 +63,6 @@ class ResidualModel(LocalModel):
         self.gradient = self.A.apply_transpose(self.b)
         self.size = float(norm(self.b))
         self.free = ~self._blocked(-self.gradient)
-        self.is_dense = isinstance(self.A, DenseJacobian) and min(self.A.shape) <= _SVD_SIDE
 
         rounding = problem.residual.rounding
         errors = rounding * (self.A.term_sizes(self.x, self.norms) + abs(self.b))
@@ -80,18 +75,10 @@ class ResidualModel(LocalModel):
         self.noise = self.value_rounding + 2 * self.roughness * self.size / len(self.b) ** 0.5
 
         # These four change as steps from this point are tried and rejected.
-        self._scales = _step_scales(trail.scales, self.x)
+        self._scales = self._step_scales()
         self._systems: dict[bytes, Any] = {}
         self._moving: Array | None = None
         self._restrained = np.zeros(len(self.x), bool)
-
-        if self.is_dense:
-            system = self._system(self.free)
-            clear_rank = int((system.values > FAINT).sum())
-            self.trail = replace(trail, best_rank=max(trail.best_rank, clear_rank))
-            self.slope = self._reducible_within(system) / (self.size or 1)
-        else:
-            self.slope = self.steepest(self.norms) / (self.size or 1)
 
     def onward_trail(self) -> Trail:
         """Return the trail for the next point to extend."""
@@ -136,13 +123,10 @@ class ResidualModel(LocalModel):
     def verdict(self, stuck: bool) -> Verdict | None:
         return judge(self, stuck)
 
-    @cached_property
+    @property
+    @abstractmethod
     def reducible(self) -> float:
         """The norm of the part of b that a full Gauss-Newton step would remove."""
-        if self.is_dense:
-            return self._reducible_within(self.normalized)
-        full_step = self._against(self.b, _FULL_STEP_DAMPING, self.free)
-        return max(self.steepest(self.norms), float(norm(self.A.apply(full_step))))
 
     def steepest(self, norms: Array) -> float:
         """Return the norm of the largest part of b that one parameter would remove, given these norms."""
@@ -159,9 +143,6 @@ class ResidualModel(LocalModel):
 
     def rank(self, system: SingularSystem) -> int:
         return system.rank(self.problem.jacobians.rounding)
-
-    def _reducible_within(self, system: SingularSystem) -> float:
-        return float(norm(self.b @ system.left[:, : self.rank(system)]))
 
     def _restrain_leaps(self, velocity: Array, damping: float) -> bool:
         """Once the leap of a nearly dead parameter is rejected, damp it alone, so that the others move."""
@@ -189,13 +170,9 @@ class ResidualModel(LocalModel):
             self._systems[key] = self._new_system(free)
         return self._systems[key]
 
+    @abstractmethod
     def _new_system(self, free: Array) -> Any:
-        if self.is_dense:
-            return self.decomposed(self._scales, free)
-        scaled = self.A.scaled_columns(1 / self._scales)
-        if not free.all():
-            scaled = scaled.selected_columns(free)
-        return large_system(scaled, looseness=min(_LOOSEST_SOLVE, self.slope))
+        """Return the system, with ``against(b, λ)``, of A's free columns divided by ``_scales``."""
 
     def _against(self, residual: Array, damping: float, free: Array) -> Array:
         """Return the v that minimises ‖residual + Av‖² + λ‖Dv‖² over the free parameters."""
@@ -204,12 +181,12 @@ class ResidualModel(LocalModel):
             scaled_step[free] = self._system(free).against(residual, damping)
         return scaled_step / self._scales
 
+    def _step_scales(self) -> Array:
+        """Return D: the column norms, raised where a step of equal effect is a larger relative change.
 
-def _step_scales(norms: Array, x: Array) -> Array:
-    """D: the column norms, raised for parameters on which a step of equal effect is a larger relative change.
-
-    Norms alone let such a parameter cross many orders of magnitude, into a valley or onto a plateau.
-    """
-    effects = norms * abs(x)
-    shortfall = effects.max() / np.where(effects > 0, effects, np.inf)
-    return or_one(norms * np.clip(shortfall, 1, _RELUCTANCE))
+        Norms alone let such a parameter cross many orders of magnitude, into a valley or onto a plateau.
+        """
+        norms = self.trail.scales
+        effects = norms * abs(self.x)
+        shortfall = effects.max() / np.where(effects > 0, effects, np.inf)
+        return or_one(norms * np.clip(shortfall, 1, _RELUCTANCE))

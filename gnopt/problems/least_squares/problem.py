@@ -1,10 +1,14 @@
 """A least-squares problem, as the optimiser sees it."""
 
+import copy
+
 import numpy as np
 
 from gnopt.backend import Array
 from gnopt.matrices.explicit_jacobians import ExplicitJacobian
+from gnopt.problems.least_squares.dense_model import DenseModel
 from gnopt.problems.least_squares.jacobians import Jacobians, Point
+from gnopt.problems.least_squares.large_model import LargeModels, is_large
 from gnopt.problems.least_squares.model import FAINT, LEAP, ResidualModel
 from gnopt.problems.least_squares.residual import Residual
 from gnopt.problems.least_squares.robust import Loss
@@ -19,11 +23,14 @@ class LeastSquares:
         self.jacobians = jacobians
         self.loss = loss
         self.tol = tol
+        self._large_models = LargeModels()
         self.latest: ResidualModel | None = None
 
     def afresh(self) -> "LeastSquares":
         """Return the same problem, without a memory of any descent."""
-        return LeastSquares(self.residual, self.jacobians, self.loss, self.tol)
+        problem = copy.copy(self)
+        problem.latest = None
+        return problem
 
     def value(self, x: Array) -> float:
         if not np.isfinite(x).all():
@@ -48,7 +55,11 @@ class LeastSquares:
             return None
         else:
             trail = self.latest.onward_trail()
-        self.latest = ResidualModel(self, point, trail.through(x, point.norms))
+        trail = trail.through(x, point.norms)
+        if is_large(point.A):
+            self.latest = self._large_models.at(self, point, trail)
+        else:
+            self.latest = DenseModel(self, point, trail)
         return self.latest
 
     def point(self, x: Array) -> Point | None:
