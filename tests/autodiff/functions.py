@@ -12,7 +12,7 @@ UNARY = {
     name: getattr(np, name)
     for name in """absolute negative sin cos tan exp exp2 expm1 square tanh sinh cosh arctan arcsinh
     arcsin arccos arctanh cbrt sign rint floor ceil trunc round reciprocal positive deg2rad rad2deg sum prod
-    cumsum ravel transpose flip copy squeeze""".split()
+    nan_to_num cumsum ravel transpose flip copy squeeze""".split()
 }
 UNARY |= {
     name: lambda x, name=name: getattr(np, name)(abs(x)) for name in "sqrt log log2 log10 log1p".split()
@@ -94,6 +94,8 @@ PRODUCTS = {
         lambda U, V: kernels.sampled_product(np.tri(len(U), len(V)) * 2, U, V).data,
         lambda m, k, n: [(m, k), (n, k)],
     ),
+    "cross": (np.cross, lambda m, k, n: [(m, 1, 3), (n, 3)]),
+    "cross of columns": (partial(np.cross, axis=0), lambda m, k, n: [(3, m), (3, 1)]),
     "outer": (np.outer, lambda m, k, n: [(m,), (n,)]),
     "tensordot": (np.tensordot, lambda m, k, n: [(m, k, 2), (k, 2, n)]),
     "solve": (

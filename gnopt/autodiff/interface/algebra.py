@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gnopt.autodiff.incidents import refusal
 from gnopt.autodiff.interface.registry import implements
 from gnopt.autodiff.interface.shapes import operand, ravel, reshape
 from gnopt.autodiff.primitives import products
@@ -14,14 +15,18 @@ from gnopt.autodiff.primitives.elementwise import (
     divide,
     indicator,
     logaddexp,
+    nan_to_num,
     polygamma,
     power,
     scale,
     select,
     sigmoid,
 )
-from gnopt.autodiff.primitives.structure import shape_of
-from gnopt.backend import Array
+from gnopt.autodiff.primitives.structure import shape_of, take
+from gnopt.autodiff.tracer import is_complex
+from gnopt.backend import Array, read_only
+
+_NEXT_COMPONENT = read_only(np.array([1, 2, 0]))
 
 
 def _matmul(a: Array, b: Array) -> Array:
@@ -86,6 +91,37 @@ def _vdot(a: Array, b: Array) -> Array:
     return _matmul(ravel(operand(a)).conj(), ravel(operand(b)))
 
 
+@implements(np.cross, np.linalg.cross)
+def _cross(
+    a: Array, b: Array, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None
+) -> Array:
+    """With a′ = (a₁, a₂, a₀), a × b = (a·b′ − a′·b)′."""
+    if axis is not None:
+        axisa = axisb = axisc = axis
+    a = _moved(operand(a), axisa, -1)
+    b = _moved(operand(b), axisb, -1)
+    if not {a.shape[-1], b.shape[-1]} <= {2, 3}:
+        raise ValueError(f"a cross product needs 2 or 3 components, not {a.shape[-1]} and {b.shape[-1]}")
+    if a.shape[-1] == b.shape[-1] == 2:
+        return a[..., 0] * b[..., 1] - a[..., 1] * b[..., 0]
+    a = _in_space(a)
+    b = _in_space(b)
+    shifted = a * take(b, _NEXT_COMPONENT) - take(a, _NEXT_COMPONENT) * b
+    return _moved(take(shifted, _NEXT_COMPONENT), -1, axisc)
+
+
+def _moved(a: Array, source: int, destination: int) -> Array:
+    """``np.moveaxis``, which records nothing if the axis stays."""
+    return a if source == destination else np.moveaxis(a, source, destination)
+
+
+def _in_space(vectors: Array) -> Array:
+    """Give vectors in the plane a third component of zero."""
+    if vectors.shape[-1] == 3:
+        return vectors
+    return np.pad(vectors, [(0, 0)] * (vectors.ndim - 1) + [(0, 1)])
+
+
 @implements(np.linalg.solve)
 def _solve(a: Array, b: Array) -> Array:
     a = operand(a)
@@ -136,6 +172,18 @@ def _clip(
 @implements(np.round, np.around)
 def _round(a: Array, decimals: int = 0) -> Array:
     return np.rint(a * 10**decimals) / 10**decimals
+
+
+@implements(np.nan_to_num)
+def _nan_to_num(x: Array, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+    given = {"nan": nan, "posinf": posinf, "neginf": neginf}
+    if not copy or any(map(np.ndim, given.values())):
+        raise refusal("numpy.nan_to_num has no derivative rule with copy=False, or with arrays to fill in")
+    fillers = {name: None if value is None else float(value) for name, value in given.items()}
+    x = operand(x)
+    if is_complex(x):
+        return nan_to_num(x.real, **fillers) + 1j * nan_to_num(x.imag, **fillers)
+    return nan_to_num(x, **fillers)
 
 
 @implements(np.where)

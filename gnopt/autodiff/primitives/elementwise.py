@@ -208,6 +208,13 @@ def _select_transpose(g: Array, position: int, operands: list[Any]) -> Array:
     return select(condition, 0, g)
 
 
+def _nan_to_num(x: Array, *, nan: float, posinf: float | None, neginf: float | None) -> Array:
+    xp = namespace(x)
+    if xp.isfinite(x).all():  # The usual case, for a fifth of the passes.
+        return xp.positive(x)
+    return xp.nan_to_num(x, nan=nan, posinf=posinf, neginf=neginf)
+
+
 def _polygamma(x: Array, *, order: int) -> Array:
     values = scipy_module("special", x).polygamma(namespace(x).asarray(order), x)
     return values.astype(working_dtype(dtype_of(x)))
@@ -263,6 +270,13 @@ select: Primitive = Primitive(
     "select", keeps_layout(_select), _select_tangents, _select_transpose, elementwise=True
 )
 """``where(condition, a, b)``."""
+
+nan_to_num = elementwise("nan_to_num", _nan_to_num, lambda y, x, **_: indicator(isfinite(x), y))
+"""x, with constants in place of NaN and infinity.
+
+A ``select`` would hold its mask at points nearby. This lets ``singularities`` tell a missing datum, which has
+slope 0, from the 0/0 of x/|x| at the origin, which is gone at the next point and leaves the slope unknown.
+"""
 
 _allow_complex(add, subtract, negative, multiply, divide, power, scale, select)
 
