@@ -27,6 +27,7 @@ from gnopt.models import fisher, gauss_newton, hessian
 from gnopt.nn.pytorch.network import from_torch
 from gnopt.problems.factorization.fit import factorize
 from gnopt.problems.factorization.saved import load_factors
+from gnopt.problems.least_squares.curve_fit import curve_fit
 from gnopt.problems.least_squares.fit import least_squares
 from gnopt.problems.training import train
 from gnopt.problems.uncertainty.influence.influence import influence
@@ -69,6 +70,7 @@ __all__ = [
     "TracingError",
     "approximate",
     "autodiff",
+    "curve_fit",
     "eigenpairs",
     "export_hmlp",
     "factorize",

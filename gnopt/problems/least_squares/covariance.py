@@ -10,6 +10,7 @@ error is then taken in two nearly independent parts: the known distance to a fit
 error of that fit, for which the sandwich holds.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ from gnopt.backend import Array
 from gnopt.checks import require_memory
 from gnopt.errors import BudgetError
 from gnopt.matrices.explicit_jacobians import DenseJacobian, as_jacobian
-from gnopt.optimize.singular import SingularSystem
+from gnopt.problems.least_squares.normal_inverse import normal_inverse, set_infinite, with_few_rows
 from gnopt.problems.least_squares.robust import Loss
 from gnopt.problems.least_squares.scales import or_one
 
@@ -39,6 +40,8 @@ _REFERENCE_ITERATIONS = 30
 _LEAST_ALLOWANCE = 1.05
 # The least f_scale, in deviations of the noise, at which the sandwich covered in simulations.
 _LEAST_SCALES = {"soft_l1": 0.5, "huber": 0.7, "cauchy": 1.0, "arctan": 1.5}
+# A loss that the user gives may level off as sharply as any of those.
+_LEAST_SCALES["custom"] = max(_LEAST_SCALES.values())
 # A row's ψ² and ψ′ are pooled with those of all rows, most from this leverage on. In simulations, less
 # pooling made intervals too wide on 25 points, and more made them too narrow for uneven noise on 100.
 _HIGH_LEVERAGE = 0.1
@@ -76,25 +79,28 @@ def statistics(estimate: Estimate) -> Statistics:
         raise BudgetError(f"{job} is past the limit of {MOST_PARAMETERS:,} parameters")
 
     J = as_jacobian(estimate.J).to_dense()
-    norms = or_one(DenseJacobian(J).column_norms())
-    normalized = J / norms
-    system = SingularSystem(normalized[:, estimate.varies])
-    rank = system.rank(estimate.rounding)
-    directions = np.zeros((count, rank))
-    directions[estimate.varies] = system.right[:rank].T
-    to_parameters = directions / system.values[:rank] / norms[:, None]
-
-    if estimate.loss.name == "linear" or rank in (0, rows):
-        variance = estimate.r @ estimate.r / max(rows - rank, 1)
-        covariance = variance * to_parameters @ to_parameters.T
+    is_robust = estimate.loss.name != "linear"
+    # Only the sandwich needs a row of U for each residual.
+    inverse = normal_inverse(J if is_robust else with_few_rows(J), estimate.rounding, estimate.varies)
+    rank = inverse.rank
+    if is_robust and rank not in (0, rows):
+        normalized = J / or_one(DenseJacobian(J).column_norms())
+        covariance = _robust_covariance(estimate, normalized, inverse.left, inverse.factor)
     else:
-        covariance = _robust_covariance(estimate, normalized, system.left[:, :rank], to_parameters)
+        variance = estimate.r @ estimate.r / max(rows - rank, 1)
+        covariance = variance * inverse.factor @ inverse.factor.T
 
-    has_null_component = 1 - (directions**2).sum(axis=1) > 1e-10
-    is_open = estimate.varies & (has_null_component | (rows == rank))
-    covariance[is_open] = np.inf
-    covariance[:, is_open] = np.inf
+    # With as many residuals as the rank, none is left to show the noise.
+    set_infinite(covariance, estimate.varies if rows == rank else inverse.is_open)
     return Statistics(rank, covariance)
+
+
+def standard_errors_of(estimate: Estimate, indices: Array, whole: Callable[[], Statistics]) -> Array:
+    """Return the errors of the parameters at these flat indices, which are distinct and in order.
+
+    ``whole`` gives the fit's statistics, which it computes only once.
+    """
+    return np.sqrt(whole().covariance.diagonal()[indices])
 
 
 def _robust_covariance(estimate: Estimate, J: Array, U: Array, to_parameters: Array) -> Array:

@@ -1,7 +1,8 @@
 """What ``least_squares`` returns."""
 
 import pickle
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -11,17 +12,26 @@ from scipy.sparse.linalg import LinearOperator
 
 from gnopt.backend import Array
 from gnopt.checks import require_memory
-from gnopt.matrices.explicit_jacobians import OperatorJacobian
+from gnopt.errors import InputError
+from gnopt.matrices.explicit_jacobians import OperatorJacobian, as_jacobian
 from gnopt.optimize.levenberg_marquardt import Iteration, Status
-from gnopt.problems.least_squares.covariance import Estimate, Statistics, statistics
+from gnopt.problems.least_squares.covariance import Estimate, Statistics, standard_errors_of, statistics
+from gnopt.problems.least_squares.report import table
+
+_SCIPY_FIELDS = (
+    "x", "cost", "fun", "jac", "grad", "optimality", "active_mask",
+    "nfev", "njev", "status", "message", "success",
+)  # fmt: skip
 
 
-@dataclass(frozen=True, eq=False)
-class Fit:
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(Mapping[str, Any]):
     """``x`` is shaped like x0, and ``cost`` is ½‖r‖², or ½Σρ under a robust loss.
 
     ``derivatives`` is ``"traced"``, ``"supplied"`` or ``"finite differences"``. ``nfev`` and ``njev`` count
     the evaluations of the residual and of its Jacobian. A fit does not hold its residual function.
+    ``active_mask`` is −1 for a parameter on its lower bound, 1 on its upper bound, and otherwise 0.
+    A fit prints as a table, with the parameters' ``names`` if it has them. SciPy's fields are also keys.
     """
 
     x: Array
@@ -31,8 +41,14 @@ class Fit:
     derivatives: str
     nfev: int
     njev: int
-    history: list[Iteration] = field(repr=False)
-    _estimate: Estimate = field(repr=False)
+    history: list[Iteration]
+    active_mask: Array
+    _estimate: Estimate
+    names: tuple[str, ...] = ()
+
+    # A mapping would compare its arrays, and have no hash.
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
 
     @property
     def success(self) -> bool:
@@ -49,6 +65,17 @@ class Fit:
         return self._estimate.J
 
     @property
+    def grad(self) -> Array:
+        """The gradient of the cost at x, shaped like x."""
+        influences = self._estimate.loss.weights(self.fun) * self.fun
+        return as_jacobian(self.jac).apply_transpose(influences).reshape(self.x.shape)
+
+    @property
+    def optimality(self) -> float:
+        """The largest magnitude in ``grad``, over the parameters that no bound holds."""
+        return float(abs(self.grad.ravel()[self._estimate.free]).max(initial=0))
+
+    @property
     def rank(self) -> int:
         """The numerical rank of J at x, whatever the units of the parameters."""
         return self._statistics.rank
@@ -63,6 +90,37 @@ class Fit:
         """The square roots of the covariance's diagonal, shaped like x."""
         return np.sqrt(self._statistics.covariance.diagonal()).reshape(self.x.shape)
 
+    def standard_errors_of(self, indices: Any) -> Array:
+        """Return ``standard_errors.ravel()[indices]``, also where the whole covariance would not fit.
+
+        ``indices`` is an integer, a slice, an array or list of integers, or a mask. A mask that is shaped
+        like x, or a tuple with an index for each of x's axes, selects as it does from x.
+        """
+        positions = _positions(indices, self.x.shape)
+        if not positions.size:
+            return np.zeros(positions.shape)
+        distinct, places = np.unique(positions, return_inverse=True)
+        with np.errstate(over="ignore", under="ignore"):
+            errors = standard_errors_of(self._estimate, distinct, lambda: self._statistics)
+        return errors[places.reshape(positions.shape)]
+
+    def __repr__(self) -> str:
+        return table(self)
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self:
+            raise KeyError(key)
+        return getattr(self, key)
+
+    def __contains__(self, key: object) -> bool:
+        return key in _SCIPY_FIELDS
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_SCIPY_FIELDS)
+
+    def __len__(self) -> int:
+        return len(_SCIPY_FIELDS)
+
     @cached_property
     def _statistics(self) -> Statistics:
         with np.errstate(over="ignore", under="ignore"):
@@ -73,6 +131,29 @@ class Fit:
         if isinstance(self.jac, LinearOperator):
             state["_estimate"] = self._estimate._replace(J=_PortableOperator(self.jac))
         return state
+
+
+class _SelectionError(InputError, IndexError):
+    """Indices that NumPy would refuse with ``IndexError``."""
+
+
+def _positions(indices: Any, shape: tuple[int, ...]) -> Array:
+    """Return the positions in the flattened x that ``indices`` select."""
+    if indices is None or isinstance(indices, bool | np.bool_):  # NumPy would add an axis.
+        raise _SelectionError(f"indices must be integers, a slice or a mask, not {indices!r}")
+    if isinstance(indices, tuple) and len(shape) == 1 and all(map(np.isscalar, indices)):
+        indices = list(indices)
+    positions = np.arange(np.prod(shape))
+    try:
+        is_shaped_mask = np.shape(indices) == shape and np.asarray(indices).dtype == bool
+    except ValueError:  # It is ragged, as a tuple of a slice and a list is.
+        is_shaped_mask = False
+    if is_shaped_mask or isinstance(indices, tuple):
+        positions = positions.reshape(shape)
+    try:
+        return np.asarray(positions[indices])
+    except (IndexError, TypeError, ValueError, OverflowError) as error:
+        raise _SelectionError(f"indices do not select from {positions.size:,} parameters: {error}") from None
 
 
 class _PortableOperator:
