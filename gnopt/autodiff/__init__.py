@@ -17,11 +17,33 @@ from gnopt.autodiff.checker import check_derivatives
 from gnopt.autodiff.custom import linear_primitive, primitive
 from gnopt.autodiff.functions import cube, relu, round_straight_through, sigmoid, sigmoid_derivative, uniform
 from gnopt.autodiff.interface.reductions import logsumexp
+from gnopt.autodiff.interface.sparse_twins import (
+    coo_array,
+    coo_matrix,
+    csc_array,
+    csc_matrix,
+    csr_array,
+    csr_matrix,
+    diags,
+    diags_array,
+    factorized,
+    splu,
+    spsolve,
+)
 from gnopt.autodiff.transforms import grad, hvp, jacobian, jvp, value_and_grad, vjp
 
 __all__ = [
     "check_derivatives",
+    "coo_array",
+    "coo_matrix",
+    "csc_array",
+    "csc_matrix",
+    "csr_array",
+    "csr_matrix",
     "cube",
+    "diags",
+    "diags_array",
+    "factorized",
     "grad",
     "hvp",
     "jacobian",
@@ -34,6 +56,8 @@ __all__ = [
     "round_straight_through",
     "sigmoid",
     "sigmoid_derivative",
+    "splu",
+    "spsolve",
     "uniform",
     "value_and_grad",
     "vjp",

@@ -5,8 +5,13 @@ returns the same values. So it has a docstring only where its method needs one.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, TypeVar
+
+import numpy as np
+
+from gnopt.autodiff.inside_scipy import TWINS
+from gnopt.autodiff.tracer import Tracer
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,3 +39,36 @@ def implements_each(*originals: Callable[..., Any]) -> Callable[[Function], Func
         return function
 
     return register
+
+
+def twin(original: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Make the public twin of a function of SciPy's that cannot be told of traced values.
+
+    The twin has the same name. It calls the stand-in if an argument is traced, and otherwise SciPy.
+    """
+
+    def make(stand_in: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(stand_in)
+        def function(*args: Any, **kwargs: Any) -> Any:
+            is_traced = holds_traced([*args, *kwargs.values()])
+            return (stand_in if is_traced else original)(*args, **kwargs)
+
+        function.__name__ = function.__qualname__ = original.__name__
+        function.__module__ = "gnopt.autodiff"  # Where pickle finds it.
+        TWINS.add(original.__name__)
+        return function
+
+    return make
+
+
+def holds_traced(value: Any) -> bool:
+    """Return whether this is traced, or has traced items or entries at any depth."""
+    if isinstance(value, Tracer | TracedContainer):
+        return True
+    if isinstance(value, list | tuple):
+        return any(map(holds_traced, value))
+    return type(value) is np.ndarray and value.dtype == object and any(map(holds_traced, value.flat))
+
+
+class TracedContainer:
+    """An object that is no array, but keeps its numbers in a traced one."""

@@ -34,7 +34,7 @@ def operand(value: Any) -> Any:
     if np.ma.isMaskedArray(value) or isinstance(value, np.matrix):
         raise refusal(f"a {type(value).__name__} has no derivative rules; pass a plain array")
     if is_sparse(value):
-        raise refusal("a sparse matrix has no derivative rules; autodiff.linear_primitive can add them")
+        raise refusal("a sparse matrix has derivative rules only for its operators, such as @")
     if isinstance(value, list | tuple | range):
         items = [operand(item) for item in value]
         if on_device(*items) or any(isinstance(item, Tracer) for item in items):
