@@ -173,7 +173,7 @@ def _search(problem: Problem, model: LocalModel, state: State) -> _Move:
                 damping *= _damping_factor(decrease, predicted, is_within_noise, was_rejected=rejected > 0)
                 damping = max(damping, _LEAST_DAMPING * model.curvature)
                 return _Move(found, damping, rejected, is_within_noise, bent_too_much)
-        damping *= 2 ** (rejected + 1)
+        damping = max(damping * 2 ** (rejected + 1), model.least_retry_damping(velocity))
     return _Move(None, damping)
 
 

@@ -58,6 +58,10 @@ class LocalModel(ABC):
         """v + a/2, for the acceleration a along the model's geodesic; None if it bends too much to trust."""
         return velocity
 
+    def least_retry_damping(self, velocity: Array) -> float:
+        """The least damping that is worth trying once this step has been rejected."""
+        return 0.0
+
     def moved(self, step: Array) -> Array:
         """The point x + step, made feasible."""
         return self.x + step

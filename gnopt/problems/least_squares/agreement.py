@@ -11,17 +11,23 @@ can a wrong slope be told from a step that was too long for one parameter, such 
 The margins and shares here are rules of thumb.
 """
 
+import math
 from collections.abc import Iterator
 from enum import Enum, auto
+from functools import lru_cache
 
 import numpy as np
 from numpy.linalg import norm
 
 from gnopt.backend import Array
+from gnopt.kernels.agreement import agrees, reaches
+from gnopt.kernels.tall import sum_of_squares
 from gnopt.matrices.explicit_jacobians import ExplicitJacobian, OperatorJacobian
 from gnopt.problems.least_squares.differences import (
+    FIRST_LENGTH,
     Difference,
     Line,
+    first_slope,
     lines_within_bounds,
     parameter_lines,
     shrinking_differences,
@@ -33,6 +39,9 @@ _MARGIN = 3
 _ENTRY_MARGIN = 100
 # A parameter with less than this share of the others' effect gets a direction of its own.
 _OWN_DIRECTION_SHARE = 1e-3
+# A parameter that is near zero is no guide to its own scale. It is checked again as if it were of size 1,
+# if that moves it this many times as far.
+_LEAST_GROWTH = 10.0
 # If a direction settles nothing, up to this many of its parameters are worth checking in smaller groups.
 _FEW_PARAMETERS = 32
 # After this many comparisons a direction is no longer split, and its finding stands for all its parameters.
@@ -79,10 +88,11 @@ class JacobianCheck:
         self._J = J
         self._tolerance = tolerance
         self._norms = J.column_norms()
-        term_sizes = J.term_sizes(x, self._norms) + abs(r)
-        self._rounding_errors = _ROUNDINGS_PER_ENTRY * residual.rounding * term_sizes
+        self._rounding_errors = J.term_sizes(x, self._norms)
+        self._rounding_errors += abs(r)
+        self._rounding_errors *= _ROUNDINGS_PER_ENTRY * residual.rounding
         # The change in r that a unit step in any one parameter should make.
-        self._effect = float(max(norm(r), np.median(self._norms * abs(x)))) or 1.0
+        self._effect = max(math.sqrt(sum_of_squares(r)), _median(self._norms * abs(x))) or 1.0
         # A Jacobian from differences has the rounding errors of its own steps, ∛ε in ``quick_column``.
         self._own_step = residual.rounding ** (1 / 3) if is_differenced else np.inf
         self._comparisons = 0
@@ -97,25 +107,21 @@ class JacobianCheck:
 
     def lines(self) -> Iterator[Line]:
         """Yield lines along which every parameter has a visible effect, whatever its units."""
-        magnitudes = abs(self._x)
-        for_equal_effect = self._effect / self._norms
-        relative = np.minimum(for_equal_effect, np.where(magnitudes > 0, magnitudes, 1))
-        # A parameter that happens to be near zero is no guide to its own scale.
-        absolute = np.minimum(for_equal_effect, np.maximum(magnitudes, 1))
-        is_faint = relative * self._norms < _OWN_DIRECTION_SHARE * self._effect
-
-        rng = np.random.default_rng(0)
-        for reach in (relative, absolute, is_faint * relative):
-            shares = rng.uniform(_LEAST_SHARE, 1, len(reach))
-            signs = np.sign(rng.random(len(reach)) - 0.5)
-            yield from lines_within_bounds(self._residual, self._x, signs * shares * reach)
+        moves = reaches(self._x, self._norms, self._effect, _OWN_DIRECTION_SHARE, _LEAST_GROWTH)
+        for direction in moves * _random_shares(len(self._x)):
+            if not np.count_nonzero(direction):
+                continue
+            if self._residual.is_bounded:
+                yield from lines_within_bounds(self._residual, self._x, direction)
+            else:
+                yield Line(direction, is_one_sided=False)
 
     def _wrong_column_along(self, line: Line) -> int | None:
         """Return a wrong column among those that the line moves, by halving them, or None.
 
         Once the comparisons are used up, the first of a group that disagrees is named, and may be innocent.
         """
-        moved = np.flatnonzero(line.direction)
+        moved = line.direction.nonzero()[0]
         if len(moved) == 1:
             return int(moved[0]) if self._is_wrong_alone(line, moved[0]) else None
         finding = self._compare(line, is_one_column=False)
@@ -150,16 +156,19 @@ class JacobianCheck:
         claimed = self._J.apply(line.direction)
         if isinstance(self._J, OperatorJacobian) and not self._transpose_agrees(line.direction, claimed):
             return _Finding.DISAGREES
-        # An entry that is small only because its terms cancel is still held to the size of the others.
+        # Most Jacobians pass at the first difference, which then needs no measure of its uncertainty.
+        if self._agrees(first_slope(self._residual, self._x, self._r, line), claimed, FIRST_LENGTH):
+            return _Finding.AGREES
+
         sizes = abs(claimed) + _typical(abs(claimed)) + _LEAST_ENTRY_SHARE * abs(claimed).max()
         least_uncertainty = np.inf
         has_met_roughness = False
         for difference in shrinking_differences(self._residual, self._x, self._r, line):
-            rounding = self._rounding_errors / min(difference.length, self._own_step)
-            tolerable = self._tolerance * sizes + rounding
-            if (abs(difference.slope - claimed) <= tolerable).all():
+            if self._agrees(difference.slope, claimed, difference.length):
                 # Below the scale of some roughness, this may be only the tread of one stair.
                 return _Finding.UNCLEAR if has_met_roughness else _Finding.AGREES
+            rounding = self._rounding_errors / min(difference.length, self._own_step)
+            tolerable = self._tolerance * sizes + rounding
             has_met_roughness |= bool(norm(difference.uncertainty) > least_uncertainty)
             least_uncertainty = min(least_uncertainty, float(norm(difference.uncertainty)))
             if not difference.coarse.any() and not difference.uncertainty.any():
@@ -170,6 +179,11 @@ class JacobianCheck:
                 return _Finding.DISAGREES
         return _Finding.UNCLEAR
 
+    def _agrees(self, slope: Array, claimed: Array, length: float) -> bool:
+        """An entry that is small only because its terms cancel is still held to the size of the others."""
+        step = min(length, self._own_step)
+        return bool(agrees(slope, claimed, self._tolerance, _LEAST_ENTRY_SHARE, self._rounding_errors, step))
+
     def _transpose_agrees(self, direction: Array, image: Array) -> bool:
         """Return whether (Jᵀu)·v = u·(Jv) for a random u. An operator's two products are separate code."""
         u = np.random.default_rng(1).standard_normal(len(image))
@@ -177,6 +191,16 @@ class JacobianCheck:
         tolerance = max(self._tolerance, _ROUNDINGS_PER_PRODUCT * self._residual.rounding)
         mismatch = abs(terms.sum() - u @ image)
         return bool(mismatch <= _TRANSPOSE_MARGIN * tolerance * (norm(terms) + norm(image)))
+
+
+@lru_cache(maxsize=1)
+def _random_shares(count: int) -> Array:
+    """Return signed shares of the reaches of three directions. Seeding takes as long as a small check."""
+    rng = np.random.default_rng(0)
+    shares = np.empty((3, count))
+    for row in shares:
+        row[:] = rng.uniform(_LEAST_SHARE, 1, count) * np.sign(rng.random(count) - 0.5)
+    return shares
 
 
 def _contradicts(difference: Difference, claimed: Array, tolerable: Array, is_one_column: bool) -> bool:
@@ -200,3 +224,9 @@ def _typical(sizes: Array) -> float:
     positive = sizes[sizes > 0]
     middle = len(positive) // 2
     return float(np.partition(positive, middle)[middle]) if len(positive) else 0.0
+
+
+def _median(values: Array) -> float:
+    """NumPy's own takes ten times as long for a few values."""
+    ordered = np.sort(values)
+    return (ordered.item(len(ordered) // 2) + ordered.item((len(ordered) - 1) // 2)) / 2

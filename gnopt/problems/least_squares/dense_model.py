@@ -1,10 +1,8 @@
 """The model for a Jacobian that is small enough for an SVD."""
 
-from dataclasses import replace
+import math
 from functools import cached_property
-from typing import TYPE_CHECKING
-
-from numpy.linalg import norm
+from typing import TYPE_CHECKING, Any
 
 from gnopt.backend import Array
 from gnopt.optimize.singular import SingularSystem
@@ -21,17 +19,27 @@ class DenseModel(ResidualModel):
 
     def __init__(self, problem: "LeastSquares", point: Point, trail: Trail) -> None:
         super().__init__(problem, point, trail)
-        system = self._system(self.free)
-        clear_rank = int((system.values > FAINT).sum())
-        self.trail = replace(trail, best_rank=max(trail.best_rank, clear_rank))
-        self.slope = self._reducible_within(system) / (self.size or 1)
+        self._examine()
 
     @cached_property
     def reducible(self) -> float:
+        if self.is_regular:  # Then every scaling of the columns shows the same range.
+            return self.slope * self.size
         return self._reducible_within(self.normalized)
 
-    def _reducible_within(self, system: SingularSystem) -> float:
-        return float(norm(self.b @ system.left[:, : self.rank(system)]))
+    def _examine(self) -> None:
+        """Set the slope, and note the rank in the trail."""
+        system = self._system(self.free)
+        clear_rank = system.count_above(FAINT)
+        if clear_rank > self.trail.best_rank:
+            self.trail = self.trail._replace(best_rank=clear_rank)
+        self.slope = self._reducible_within(system) / (self.size or 1)
 
-    def _new_system(self, free: Array) -> SingularSystem:
+    def _reducible_within(self, system: SingularSystem) -> float:
+        coordinates = self.projected(self.b).dot(system.left).tolist()
+        return math.hypot(*coordinates[: self.rank(system)])
+
+    def _new_system(self, free: Array) -> Any:
+        if free is self.problem.residual.everywhere:
+            return SingularSystem(self.factor / self._scales)
         return self.decomposed(self._scales, free)

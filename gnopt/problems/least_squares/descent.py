@@ -17,7 +17,7 @@ from gnopt.optimize.levenberg_marquardt import Iteration, State, Status, minimiz
 from gnopt.problems.least_squares.jacobians import Source
 from gnopt.problems.least_squares.model import FAINT, ResidualModel
 from gnopt.problems.least_squares.plateaus import RESCALINGS, faint_parameters, idle_parameters, rescaled
-from gnopt.problems.least_squares.problem import LeastSquares
+from gnopt.problems.least_squares.problem import LeastSquares, OutOfTrials
 from gnopt.problems.least_squares.verdict import ROOT, STUCK
 
 # The Jacobian is checked after every so many iterations, so one that goes wrong can waste no more.
@@ -71,7 +71,13 @@ class Descent:
         """Descend until there is a verdict, or the next check is due."""
         next_check = (len(self.history) // _CHECK_INTERVAL + 1) * _CHECK_INTERVAL
         limit = 0 if self._is_stopped else min(next_check, self._max_iterations)
-        last, status, message = minimize(model.problem, model, self.state, limit, self._should_stop)
+        problem = model.problem
+        try:
+            last, status, message = minimize(problem, model, self.state, limit, self._should_stop)
+        except OutOfTrials:
+            assert problem.latest is not None
+            message = f"the limit of {problem.max_trials} evaluations (max_nfev) was reached"
+            return Ending(problem.latest, "max_iterations", message)
         assert isinstance(last, ResidualModel)
         if self._is_stopped and status == "max_iterations":
             message = "the callback asked to stop"
@@ -92,13 +98,13 @@ class Descent:
         if ending.message == STUCK and self._finds_roughness(model):
             return self._restart(model.x)
         iterations = len(self.history) - 1  # The history includes the start.
-        if iterations >= self._max_iterations:
+        if iterations >= self._max_iterations or self._problem.is_out_of_trials:
             return None
 
         starts: list[Array] = []
         if not self._has_revisited_start:
             self._has_revisited_start = True
-            starts += _trial_starts(first, np.flatnonzero(faint_parameters(first)))
+            starts += _trial_starts(first, faint_parameters(first).nonzero()[0])
         if ending.status == "stalled" and self._escapes < _MOST_ESCAPES:
             self._escapes += 1
             starts += _trial_starts(model, idle_parameters(model))
@@ -167,7 +173,7 @@ class Descent:
 
 def _trial_starts(model: ResidualModel, parameters: Array) -> list[Array]:
     """Return the points at which rescaling one of these idle parameters makes a difference."""
-    if len(model.x) > _MOST_PARAMETERS_FOR_TRIALS:
+    if not len(parameters) or len(model.x) > _MOST_PARAMETERS_FOR_TRIALS:
         return []
     starts = []
     for factor in RESCALINGS:

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.linalg import norm
 
 from gnopt.backend import Array
+from gnopt.kernels.agreement import add_change
 from gnopt.problems.least_squares.residual import Residual
 
 # The first step is this share of its direction: within most domains, yet many stairs of a bisection.
@@ -31,6 +32,9 @@ _RESOLVED_ERROR = 0.3
 _ROUGH_GROWTH = 2
 # Steps end at this share of their direction. At ε/h, rounding then leaves about seven digits in float64.
 _SHORTEST = 1e-9
+
+FIRST_LENGTH = _SHRINKAGE * _LONGEST
+"""The ``length`` of the first of the shrinking differences."""
 
 # For ``searched_column``, which must find a slope even on a very narrow feature, so may go shorter.
 _SHORTEST_SEARCHED = 1e-12
@@ -135,6 +139,18 @@ def shrinking_differences(
                 least_uncertainty = min(least_uncertainty, float(norm(uncertainty)))
         coarse = fine
         coarse_bend = fine_bend
+
+
+def first_slope(residual: Residual, x: Array, r: Array, line: Line) -> Array:
+    """Return only the slope of the first of ``shrinking_differences``, holding one evaluation at a time."""
+    # Pairs of a multiple of the step, and the weight of the change in r there.
+    stencil = [(1, 2), (2, -0.5)] if line.is_one_sided else [(1, 0.5), (-1, -0.5)]
+    slope = np.zeros(len(r))
+    for length, share in ((_LONGEST, -(_SHRINKAGE**2)), (FIRST_LENGTH, 1)):
+        for multiple, weight in stencil:
+            nearby = residual.probed(x + multiple * length * line.direction)
+            add_change(slope, weight * share / (1 - _SHRINKAGE**2) / length, nearby, r)
+    return slope
 
 
 def _slope_and_bend(residual: Residual, x: Array, r: Array, line: Line, length: float) -> tuple[Array, Array]:

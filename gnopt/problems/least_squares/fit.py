@@ -135,7 +135,7 @@ def _solve(
 ) -> tuple[LeastSquares, Ending, list[Iteration]]:
     suspects = suspected_broadcasts(residual, x0)
     jacobians = Jacobians(residual, derivatives.jac, x0)
-    problem = LeastSquares(residual, jacobians, loss, stopping.tol)
+    problem = LeastSquares(residual, jacobians, loss, stopping.tol, stopping.loosened, stopping.max_trials)
     descent = Descent(problem, x0, stopping.max_iterations, observe)
     ending = descent.run()
     refuse_unless_exact(residual, ending.model.point.r, suspects)

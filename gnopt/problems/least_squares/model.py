@@ -6,15 +6,16 @@ bound is held there. The scaling follows Moré, "The Levenberg-Marquardt algorit
 Levenberg-Marquardt algorithm for nonlinear least-squares minimization", 2012.
 """
 
+import math
 from abc import abstractmethod
-from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.linalg import norm
 
 from gnopt.backend import Array
+from gnopt.kernels.fitting import least_product, moved_within, raised_scales, scaled_norm, unblocked
+from gnopt.kernels.tall import all_finite, sum_of_squares
 from gnopt.optimize.problem import LocalModel, Step, Verdict
 from gnopt.optimize.singular import SingularSystem
 from gnopt.problems.least_squares.jacobians import Point
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from gnopt.problems.least_squares.problem import LeastSquares
 
 # The most by which a scale is raised above its column's norm.
-_RELUCTANCE = 10
+_RELUCTANCE = 10.0
 # Transtrum and Sethna's bound of 0.75 on 2‖a‖/‖v‖.
 _LARGEST_BEND = 0.375
 # The second derivative along a step is measured over this share of it.
@@ -34,11 +35,20 @@ _BEND_PROBE = 0.1
 # A bend within this many times the residual's errors is not measured well enough to follow.
 _BEND_MARGIN = 30
 
-LEAP = 10
+LEAP = 10.0
 """A step of more than this many times a parameter's size is a leap."""
 
 FAINT = 1e-6
 """An effect or a singular value below this share of its reference is as good as none."""
+
+
+class Measures(NamedTuple):
+    """Aᵀb and ‖b‖, with ‖e‖ and ‖e∘b‖ for the errors e that rounding gives to the entries of b."""
+
+    gradient: Array
+    size: float
+    error: float
+    product_error: float
 
 
 class ResidualModel(LocalModel):
@@ -46,79 +56,83 @@ class ResidualModel(LocalModel):
 
     ``residual_rounding`` and ``value_rounding`` are the errors that rounding gives to b and to the cost.
     ``noise`` also counts the residual's roughness. ``slope`` is the share of b that a full step would remove.
-    ``dense_model`` and ``large_model`` have the two kinds, which differ in how they solve for a step.
+    ``restrained`` marks the parameters whose leaps from here had to be damped, if any had.
+
+    The subclasses differ in how they solve for a step. Only one that ``is_dense`` can afford an SVD.
+    It ``is_regular`` if no bound holds it, and no direction is near to having no effect or to being lost.
     """
 
     is_dense = False
 
     def __init__(self, problem: "LeastSquares", point: Point, trail: Trail) -> None:
+        residual = problem.residual
         self.problem = problem
         self.point = point
         self.trail = trail
         self.x = point.x
-        self.A = point.A
+        self.A: Any = point.A
         self.norms = point.norms
-        self.b = point.weights * point.r
+        self.b = point.r if problem.is_unweighted else point.weights * point.r
         self.value = problem.loss.cost(point.r)
-        self.gradient = self.A.apply_transpose(self.b)
-        self.size = float(norm(self.b))
-        self.free = ~self._blocked(-self.gradient)
+        self.gradient, self.size, self.residual_rounding, product_error = self._measures()
+        self.free = residual.everywhere
+        if residual.is_bounded:
+            self.free = self._unblocked(self.gradient, -1)
 
-        rounding = problem.residual.rounding
-        errors = rounding * (self.A.term_sizes(self.x, self.norms) + abs(self.b))
-        self.residual_rounding = float(norm(errors))
         # Errors e change ‖b‖² by 2b·e + ‖e‖², where the terms of b·e have random signs and so add as a norm.
         # Summing the cost adds a few roundings of its own.
-        self.value_rounding = 2 * float(norm(errors * self.b)) + self.residual_rounding**2
-        self.value_rounding += 4 * rounding * self.value
-        self.roughness = problem.jacobians.roughness * float(np.sqrt(np.mean(point.weights**2)))
+        self.value_rounding = 2 * product_error + self.residual_rounding * self.residual_rounding
+        self.value_rounding += 4 * residual.rounding * self.value
+        self.roughness = problem.jacobians.roughness
+        if self.roughness:
+            self.roughness *= float(np.sqrt(np.mean(point.weights**2)))
         self.noise = self.value_rounding + 2 * self.roughness * self.size / len(self.b) ** 0.5
 
         # These four change as steps from this point are tried and rejected.
         self._scales = self._step_scales()
         self._systems: dict[bytes, Any] = {}
         self._moving: Array | None = None
-        self._restrained = np.zeros(len(self.x), bool)
-
-    def onward_trail(self) -> Trail:
-        """Return the trail for the next point to extend."""
-        return replace(self.trail, restrained=self._restrained)
+        self.restrained: Array | None = None
 
     def step(self, damping: float) -> Step:
         free = self.free
         velocity = self._against(self.b, damping, free)
         if self._restrain_leaps(velocity, damping):
             velocity = self._against(self.b, damping, free)
-        # The gradient may draw a parameter off its bound while the step pushes it against it.
-        while (blocked := self._blocked(velocity)).any():
-            free = free & ~blocked
-            velocity = self._against(self.b, damping, free)
-        self._moving = free
 
         residual = self.problem.residual
-        velocity = np.clip(velocity, residual.lower - self.x, residual.upper - self.x)
-        change = self.A.apply(velocity)
-        return Step(velocity, predicted=-float(change @ (self.b + change / 2)))
+        if residual.is_bounded:
+            # The gradient may draw a parameter off its bound while the step pushes it against it.
+            while (unblocked := self._unblocked(velocity, 1)) is not residual.everywhere:
+                free = free & unblocked
+                velocity = self._against(self.b, damping, free)
+            velocity = np.minimum(np.maximum(velocity, residual.lower - self.x), residual.upper - self.x)
+        self._moving = free
+        return Step(velocity, self._predicted_decrease(velocity))
 
     def bent(self, velocity: Array, damping: float) -> Array | None:
         assert self._moving is not None, "only a step from this point can be bent"
-        nearby = self.problem.residual.tried(self.moved(_BEND_PROBE * velocity))
-        excess = self.point.weights * (nearby - self.point.r) - _BEND_PROBE * self.A.apply(velocity)
-        if not np.isfinite(excess).all():
+        probe = _BEND_PROBE * velocity
+        # The change in b that is not linear in the probe, made in place since it may be long.
+        excess = self.problem.residual.tried(self.moved(probe)) - self.point.r
+        if not self.problem.is_unweighted:
+            excess *= self.point.weights
+        excess -= self.A.apply(probe)
+        if not all_finite(excess):
             return None
-        if norm(excess) <= _BEND_MARGIN * (self.residual_rounding + self.roughness):
+        if math.sqrt(sum_of_squares(excess)) <= _BEND_MARGIN * (self.residual_rounding + self.roughness):
             return velocity
-        second_derivative = 2 * excess / _BEND_PROBE**2
-        acceleration = self._against(second_derivative, damping, self._moving)
-        sharpness = norm(self._scales * acceleration) / norm(self._scales * velocity)
-        return velocity + acceleration / 2 if sharpness <= _LARGEST_BEND else None
+        # The second derivative along the step is 2·excess/probe², and the step gains half the acceleration.
+        correction = self._against(excess, damping, self._moving) / _BEND_PROBE**2
+        is_gentle = 2 * scaled_norm(self._scales, correction) <= _LARGEST_BEND * scaled_norm(
+            self._scales, velocity
+        )
+        return velocity + correction if is_gentle else None
 
     def moved(self, step: Array) -> Array:
         """A step that was cut at a bound lands exactly on it."""
-        lower = self.problem.residual.lower
-        upper = self.problem.residual.upper
-        x = np.where(step >= upper - self.x, upper, self.x + step)
-        return np.where(step <= lower - self.x, lower, x)
+        residual = self.problem.residual
+        return moved_within(self.x, step, residual.lower, residual.upper)
 
     def verdict(self, stuck: bool) -> Verdict | None:
         return judge(self, stuck)
@@ -127,6 +141,19 @@ class ResidualModel(LocalModel):
     @abstractmethod
     def reducible(self) -> float:
         """The norm of the part of b that a full Gauss-Newton step would remove."""
+
+    @property
+    def is_regular(self) -> bool:
+        return False
+
+    @property
+    def factor(self) -> Array:
+        """An array R with A = QR, for some Q with orthonormal columns."""
+        return self.A.to_dense()
+
+    def projected(self, vector: Array) -> Array:
+        """Return Qᵀ·vector, for the Q of ``factor``."""
+        return vector
 
     def steepest(self, norms: Array) -> float:
         """Return the norm of the largest part of b that one parameter would remove, given these norms."""
@@ -138,31 +165,47 @@ class ResidualModel(LocalModel):
         return self.decomposed(self.norms, self.free)
 
     def decomposed(self, scales: Array, columns: Array) -> SingularSystem:
-        """Return the SVD of some columns of A, each divided by its scale."""
-        return SingularSystem((self.A.to_dense() / or_one(scales))[:, columns])
+        """Return the SVD of some columns of ``factor``, each divided by its scale."""
+        return SingularSystem((self.factor / or_one(scales))[:, columns])
 
     def rank(self, system: SingularSystem) -> int:
         return system.rank(self.problem.jacobians.rounding)
 
+    def _measures(self) -> Measures:
+        errors = self.problem.residual.rounding * (self.A.term_sizes(self.x, self.norms) + abs(self.b))
+        size = math.sqrt(sum_of_squares(self.b))
+        error = math.sqrt(sum_of_squares(errors))
+        return Measures(self.A.apply_transpose(self.b), size, error, scaled_norm(errors, self.b))
+
+    def _predicted_decrease(self, velocity: Array) -> float:
+        change = self.A.apply(velocity)
+        return -float(change @ (self.b + change / 2))
+
     def _restrain_leaps(self, velocity: Array, damping: float) -> bool:
         """Once the leap of a nearly dead parameter is rejected, damp it alone, so that the others move."""
         extents = self.trail.extents
+        if least_product(self.norms, extents) >= FAINT * self.size:
+            return False
         is_faint = self.norms * extents < FAINT * self.size
         relative_steps = abs(velocity) / np.where(extents == 0, np.inf, extents)
+        leaping = is_faint & (relative_steps > LEAP)
         is_retry = self._moving is not None
-        leaping = is_faint & (relative_steps > LEAP) & (self.trail.restrained | is_retry)
+        if not is_retry:
+            leaping &= self.trail.restrained is not None and self.trail.restrained
         if is_faint.all() or not leaping.any():
             return False
         # The step falls with the square of the scale, so this cuts it to about the parameter's size.
         raised = np.sqrt(relative_steps) * np.hypot(self.norms / damping**0.5, self._scales)
         self._scales = np.where(leaping, raised, self._scales)
         self._systems = {}
-        self._restrained |= leaping
+        self.restrained = leaping if self.restrained is None else leaping | self.restrained
         return True
 
-    def _blocked(self, direction: Array) -> Array:
+    def _unblocked(self, direction: Array, sign: int) -> Array:
+        """Mark the parameters that sign·direction pushes against no bound: ``everywhere`` itself, if all."""
         residual = self.problem.residual
-        return ((self.x <= residual.lower) & (direction < 0)) | ((self.x >= residual.upper) & (direction > 0))
+        marks = unblocked(self.x, direction, sign, residual.lower, residual.upper)
+        return residual.everywhere if np.count_nonzero(marks) == len(marks) else marks
 
     def _system(self, free: Array) -> Any:
         key = free.tobytes()
@@ -176,9 +219,11 @@ class ResidualModel(LocalModel):
 
     def _against(self, residual: Array, damping: float, free: Array) -> Array:
         """Return the v that minimises ‖residual + Av‖² + λ‖Dv‖² over the free parameters."""
+        if free is self.problem.residual.everywhere:
+            return self._system(free).against(self.projected(residual), damping) / self._scales
         scaled_step = np.zeros(len(self.x))
         if free.any():
-            scaled_step[free] = self._system(free).against(residual, damping)
+            scaled_step[free] = self._system(free).against(self.projected(residual), damping)
         return scaled_step / self._scales
 
     def _step_scales(self) -> Array:
@@ -186,7 +231,4 @@ class ResidualModel(LocalModel):
 
         Norms alone let such a parameter cross many orders of magnitude, into a valley or onto a plateau.
         """
-        norms = self.trail.scales
-        effects = norms * abs(self.x)
-        shortfall = effects.max() / np.where(effects > 0, effects, np.inf)
-        return or_one(norms * np.clip(shortfall, 1, _RELUCTANCE))
+        return raised_scales(self.trail.scales, self.x, _RELUCTANCE)

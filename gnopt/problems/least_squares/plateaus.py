@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gnopt.backend import Array
-from gnopt.optimize.singular import SingularSystem
 from gnopt.problems.least_squares.scales import or_one
 
 if TYPE_CHECKING:
@@ -46,6 +45,10 @@ _RANK_MARGIN = 1e3
 # This damping is about ε², so it spares every singular value above rounding, yet avoids a division by zero.
 _NO_DAMPING = 1e-30
 
+# Faint parameters are taken to be linear if steps with this effect, 30 times that of doubling them or more,
+# each do what J says, to within this share.
+_LINEAR_EFFECT = 60 * _FAINT
+_NONLINEAR_SHARE = 0.01
 # A faint parameter is tried at these relative changes: most of the way to zero, a nudge, and doubled.
 _FAINT_CHANGES = (-0.99, -0.9, -0.5, 0.01, 1)
 # All faint parameters together take random steps of these relative lengths, so many times each.
@@ -75,6 +78,8 @@ def lower_point(model: "ResidualModel") -> Array | None:
 
 def is_on_a_plateau(model: "ResidualModel") -> bool:
     """Return whether the cost is flat along a direction that has an effect elsewhere."""
+    if model.is_regular:
+        return False
     # A parameter on a bound may rightly switch others off, as an amplitude of zero does.
     if model.free.all():
         never_active = np.flatnonzero(model.trail.peak_norms == 0)[:_MOST_DIRECTIONS].tolist()
@@ -91,7 +96,7 @@ def is_on_a_plateau(model: "ResidualModel") -> bool:
 
 def lost_directions(model: "ResidualModel") -> list[Array]:
     """Return the directions that once had an effect on the residual and now have none; all, if none had."""
-    if not model.is_dense or not model.free.all():
+    if model.is_regular or not model.is_dense or not model.free.all():
         return []
     peak_norms = model.trail.peak_norms
     system = model.decomposed(peak_norms, model.free)
@@ -121,17 +126,11 @@ def rescaled(model: "ResidualModel", j: int, factor: float) -> Array:
 
 def _exploring_steps(model: "ResidualModel") -> Iterator[Array]:
     """Yield trial steps, long and short, in the directions about which J says little or nothing."""
-    sizes = np.where(model.x == 0, 1, model.x)
     is_faint = faint_parameters(model)
-    for j in np.flatnonzero(is_faint)[:_MOST_DIRECTIONS].tolist():
-        for share in _FAINT_CHANGES:
-            yield share * sizes[j] * _unit(model, j)
-
-    # At a saddle such as that of a·b at zero, only moving several parameters together has an effect.
-    if is_faint.any():
-        rng = np.random.default_rng(0)
-        for length in _RANDOM_LENGTHS * _RANDOM_ROUNDS:
-            yield length * is_faint * rng.standard_normal(len(sizes)) * sizes
+    if np.count_nonzero(is_faint) and not _are_only_near_zero(model, is_faint):
+        yield from _faint_steps(model, is_faint)
+    if model.is_regular:
+        return
 
     for direction in lost_directions(model)[:_MOST_DIRECTIONS]:
         for length in _LOST_LENGTHS:
@@ -139,7 +138,36 @@ def _exploring_steps(model: "ResidualModel") -> Iterator[Array]:
 
     # Singular values that are too small to count in the rank may still be real.
     if model.is_dense and model.rank(model.normalized) < len(model.normalized.values):
-        yield _in_parameters(model, model.normalized.against(model.b, _NO_DAMPING))
+        yield _in_parameters(model, model.normalized.against(model.projected(model.b), _NO_DAMPING))
+
+
+def _faint_steps(model: "ResidualModel", is_faint: Array) -> Iterator[Array]:
+    sizes = np.where(model.x == 0, 1, model.x)
+    for j in np.flatnonzero(is_faint)[:_MOST_DIRECTIONS].tolist():
+        for share in _FAINT_CHANGES:
+            yield share * sizes[j] * _unit(model, j)
+
+    # At a saddle such as that of a·b at zero, only moving several parameters together has an effect.
+    rng = np.random.default_rng(0)
+    for length in _RANDOM_LENGTHS * _RANDOM_ROUNDS:
+        yield length * is_faint * rng.standard_normal(len(sizes)) * sizes
+
+
+def _are_only_near_zero(model: "ResidualModel", is_faint: Array) -> bool:
+    """Return whether r is linear in these parameters far beyond their sizes, so that J tells all about them.
+
+    An offset that happens to be tiny is faint, but hides nothing, and each look at it costs an evaluation.
+    """
+    if not model.norms[is_faint].all():
+        return False
+    effect = _LINEAR_EFFECT * model.size
+    shares = np.random.default_rng(0).uniform(0.5, 1, len(model.x))
+    step = is_faint * shares * effect / or_one(model.norms)
+    for signed_step in (step, -step):
+        change = model.point.weights * (model.problem.residual.probed(model.x + signed_step) - model.point.r)
+        if not np.linalg.norm(change - model.A.apply(signed_step)) <= _NONLINEAR_SHARE * effect:
+            return False
+    return True
 
 
 def _null_directions(model: "ResidualModel") -> list[Array]:
@@ -170,7 +198,7 @@ def _floor_of_valley(model: "ResidualModel", step: Array) -> float:
             break
         # Undo the change in r, but neither by going back along the step nor by a leap in a flat direction.
         change = model.point.weights * (problem.residual.probed(model.moved(step)) - model.point.r)
-        correction = model.normalized.against(change, _VALLEY_DAMPING)
+        correction = model.normalized.against(model.projected(change), _VALLEY_DAMPING)
         step = step + _in_parameters(model, correction - (correction @ along) * along)
         value = problem.probed_value(model.moved(step))
         if not value < lowest:
@@ -189,10 +217,9 @@ def _has_higher_rank_elsewhere(model: "ResidualModel") -> bool:
     is_idle = np.isin(np.arange(len(model.x)), idle)
     points += [model.moved(is_idle * (near - model.x)) for near in (model.trail.start, np.sign(model.x))]
     for x in points:
-        point = model.problem.point(x) if np.isfinite(model.problem.probed_value(x)) else None
-        if point is not None:
-            system = SingularSystem((point.A.to_dense() / or_one(point.norms))[:, model.free])
-            if (system.values > clear).sum() > rank:
+        if np.isfinite(model.problem.probed_value(x)):
+            other = model.problem.afresh().linearize(x, 0)
+            if other is not None and other.decomposed(other.norms, model.free).count_above(clear) > rank:
                 return True
     return False
 
@@ -205,7 +232,9 @@ def _matters_further_off(model: "ResidualModel", j: int) -> bool:
 
 def faint_parameters(model: "ResidualModel") -> Array:
     """Mark the parameters that have next to no effect on their own."""
-    sizes = np.where(model.x == 0, _reach(model), abs(model.x))
+    sizes = abs(model.x)
+    if np.count_nonzero(sizes) < len(sizes):
+        sizes = np.where(sizes == 0, _reach(model), sizes)
     return model.free & (sizes * model.norms <= _FAINT * model.size)
 
 

@@ -1,10 +1,14 @@
 """A least-squares problem, as the optimiser sees it."""
 
 import copy
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from gnopt.backend import Array
+from gnopt.kernels.fitting import has_leapt_and_faded
+from gnopt.kernels.tall import all_finite
 from gnopt.matrices.explicit_jacobians import ExplicitJacobian
 from gnopt.problems.least_squares.dense_model import DenseModel
 from gnopt.problems.least_squares.jacobians import Jacobians, Point
@@ -12,17 +16,37 @@ from gnopt.problems.least_squares.large_model import LargeModels, is_large
 from gnopt.problems.least_squares.model import FAINT, LEAP, ResidualModel
 from gnopt.problems.least_squares.residual import Residual
 from gnopt.problems.least_squares.robust import Loss
+from gnopt.problems.least_squares.tall_model import TallJacobian, TallModel, is_tall
 from gnopt.problems.least_squares.trail import Trail
 
 
-class LeastSquares:
-    """The problem for one descent. Its only state is ``latest``, the model at the last accepted point."""
+class OutOfTrials(Exception):
+    """The search may try no more points."""
 
-    def __init__(self, residual: Residual, jacobians: Jacobians, loss: Loss, tol: float) -> None:
+
+class LeastSquares:
+    """The problem for one descent. Its only state is ``latest``, the model at the last accepted point.
+
+    ``loosened(x, gradient, rows)`` gives a tolerance that also ends the fit, if that is a success.
+    ``max_trials`` limits the residual's ``trials``.
+    """
+
+    def __init__(
+        self,
+        residual: Residual,
+        jacobians: Jacobians,
+        loss: Loss,
+        tol: float,
+        loosened: Callable[[Array, Array, int], float] | None = None,
+        max_trials: int | None = None,
+    ) -> None:
         self.residual = residual
         self.jacobians = jacobians
         self.loss = loss
+        self.is_unweighted = loss.name == "linear"
         self.tol = tol
+        self.loosened = loosened
+        self.max_trials = max_trials
         self._large_models = LargeModels()
         self.latest: ResidualModel | None = None
 
@@ -32,42 +56,44 @@ class LeastSquares:
         problem.latest = None
         return problem
 
+    @property
+    def is_out_of_trials(self) -> bool:
+        return self.max_trials is not None and self.residual.trials >= self.max_trials
+
     def value(self, x: Array) -> float:
-        if not np.isfinite(x).all():
+        if self.is_out_of_trials:
+            raise OutOfTrials
+        self.residual.trials += 1
+        if not all_finite(x):
             return np.nan
         r = self.residual.tried(x)
-        return self.loss.cost(r) if np.isfinite(r).all() else np.nan
+        return self.loss.cost(r) if all_finite(r) else np.nan
 
     def probed_value(self, x: Array) -> float:
         """Return the cost at a point that only a check needs, or infinity where there is none."""
-        if not np.isfinite(x).all():
+        if not all_finite(x):
             return np.inf
         r = self.residual.probed(x)
-        return self.loss.cost(r) if np.isfinite(r).all() else np.inf
+        return self.loss.cost(r) if all_finite(r) else np.inf
 
     def linearize(self, x: Array, iteration: int) -> ResidualModel | None:
         point = self.point(x)
         if point is None:
             return None
         if self.latest is None:
-            trail = Trail.starting_at(x)
-        elif self._has_leapt_onto_a_plateau(self.latest.point, point):
+            trail = Trail.starting_at(x).through(x, point.norms)
+        elif self._has_leapt_onto_a_plateau(self.latest, point):
             return None
         else:
-            trail = self.latest.onward_trail()
-        trail = trail.through(x, point.norms)
-        if is_large(point.A):
-            self.latest = self._large_models.at(self, point, trail)
-        else:
-            self.latest = DenseModel(self, point, trail)
+            trail = self.latest.trail.through(x, point.norms, self.latest.restrained)
+        self.latest = self._model(point, trail)
         return self.latest
 
     def point(self, x: Array) -> Point | None:
         """Return the residual and its Jacobian at x, or None if the Jacobian is not finite."""
         r = self.residual(x)
         point = self._weighted(x, r, self.jacobians.at(x, r))
-        lacks_slope = ~np.isfinite(point.norms)
-        if not lacks_slope.any():
+        if all_finite(point.norms):
             return point
 
         # At a bound or at the edge of the domain, a slope may be infinite, as that of √x is, or 0·∞, as that
@@ -75,16 +101,27 @@ class LeastSquares:
         room = np.minimum(np.maximum(abs(x), 1e-6), self.residual.upper - self.residual.lower)
         steps = 1e-10 * room
         inward = self._inward(x)
+        lacks_slope = ~np.isfinite(point.norms)
         for j in np.flatnonzero(lacks_slope & (inward == 0)).tolist():
             inward[j] = self._into_the_domain(x, j, steps[j])
         if inward.any():
             inside = x + inward * steps
             point = self._weighted(x, r, self.jacobians.at(inside, self.residual(inside)))
-        return point if np.isfinite(point.norms).all() else None
+        return point if all_finite(point.norms) else None
+
+    def _model(self, point: Point, trail: Trail) -> ResidualModel:
+        if isinstance(point.A, TallJacobian):
+            return TallModel(self, point, trail)
+        if is_large(point.A):
+            return self._large_models.at(self, point, trail)
+        return DenseModel(self, point, trail)
 
     def _weighted(self, x: Array, r: Array, J: ExplicitJacobian) -> Point:
-        weights = np.sqrt(self.loss.weights(r))
-        A = J if self.loss.name == "linear" else J.scaled_rows(weights)
+        weights = 1.0 if self.is_unweighted else np.sqrt(self.loss.weights(r))
+        if is_tall(J):
+            A: Any = TallJacobian(J.values, weights, r, x, self.residual.rounding)
+        else:
+            A = J if self.is_unweighted else J.scaled_rows(weights)
         return Point(x, r, J, self.jacobians.source, weights, A, A.column_norms())
 
     def _inward(self, x: Array) -> Array:
@@ -99,9 +136,8 @@ class LeastSquares:
         is_defined_below = np.isfinite(self.probed_value(x - offset))
         return int(is_defined_above) - int(is_defined_below)
 
-    def _has_leapt_onto_a_plateau(self, old: Point, new: Point) -> bool:
+    def _has_leapt_onto_a_plateau(self, old: ResidualModel, new: Point) -> bool:
         """Return whether a parameter has leapt to where it has no effect, and whence no step returns."""
-        has_leapt = (abs(new.x - old.x) > LEAP * abs(old.x)) & (old.x != 0)
-        has_died = new.norms < FAINT * old.norms
-        is_off_bounds = self._inward(new.x) == 0
-        return bool((has_leapt & has_died & is_off_bounds).any() and new.r.any())
+        bounds = (self.residual.lower, self.residual.upper)
+        has_faded = has_leapt_and_faded(old.x, new.x, old.norms, new.norms, *bounds, LEAP, FAINT)
+        return bool(has_faded and new.r.any())

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gnopt.backend import Array
+from gnopt.kernels.tall import sum_of_squares
 
 
 class _Formulas(NamedTuple):
@@ -46,6 +47,8 @@ class Loss(NamedTuple):
     scale: float
 
     def cost(self, r: Array) -> float:
+        if self.name == "linear":
+            return sum_of_squares(r) / 2
         values = ROBUST_LOSSES[self.name].value((r / self.scale) ** 2)
         return float(values.sum()) * self.scale**2 / 2
 

@@ -1,42 +1,50 @@
 """All that a fit remembers of the points it has passed through."""
 
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from gnopt.backend import Array
+from gnopt.kernels.fitting import extended_trail
 
 # A scale follows its column's norm down by this factor a step, and stays within this multiple of it.
 _FORGETTING = 0.9
 _LARGEST_LAG = 1e6
 
 
-@dataclass(frozen=True, eq=False)
-class Trail:
-    """Each array has one entry for each parameter.
+class Trail(NamedTuple):
+    """``sizes`` has the rows ``scales``, ``peak_norms`` and ``extents``, with an entry for each parameter.
 
-    ``scales`` are the recent norms of J's columns, and ``peak_norms`` the highest yet. ``extents`` are the
-    largest magnitudes that the parameters have had. ``best_rank`` is the highest clear rank of J.
-    ``restrained`` marks the parameters whose leaps had to be damped in the last step.
+    ``best_rank`` is the highest clear rank of J, over so many ``points``.
+    ``restrained`` marks the parameters whose leaps had to be damped in the last step, if any had.
     """
 
     start: Array
-    scales: Array
-    peak_norms: Array
-    extents: Array
+    sizes: Array
     best_rank: int
-    restrained: Array
+    points: int
+    restrained: Array | None
 
     @classmethod
     def starting_at(cls, x0: Array) -> "Trail":
-        zeros = np.zeros(len(x0))
-        return cls(x0, zeros, zeros, extents=abs(x0), best_rank=0, restrained=zeros.astype(bool))
+        return cls(x0, np.zeros((3, len(x0))), best_rank=0, points=0, restrained=None)
 
-    def through(self, x: Array, norms: Array) -> "Trail":
+    def through(self, x: Array, norms: Array, restrained: Array | None = None) -> "Trail":
         """Return the trail once it has reached x, where J's columns have these norms."""
-        return replace(
-            self,
-            scales=np.clip(_FORGETTING * self.scales, norms, _LARGEST_LAG * norms),
-            peak_norms=np.maximum(self.peak_norms, norms),
-            extents=np.maximum(self.extents, abs(x)),
-        )
+        sizes = extended_trail(self.sizes, x, norms, _FORGETTING, _LARGEST_LAG)
+        return Trail(self.start, sizes, self.best_rank, self.points + 1, restrained)
+
+    @property
+    def scales(self) -> Array:
+        """The recent norms of J's columns."""
+        return self.sizes[0]
+
+    @property
+    def peak_norms(self) -> Array:
+        """The highest norms yet."""
+        return self.sizes[1]
+
+    @property
+    def extents(self) -> Array:
+        """The largest magnitudes that the parameters have had."""
+        return self.sizes[2]

@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from gnopt.kernels.fitting import has_shrunk
 from gnopt.optimize.problem import Verdict
 from gnopt.problems.least_squares.plateaus import is_on_a_plateau, lost_directions, lower_point
 
@@ -54,7 +55,18 @@ def judge(model: "ResidualModel", stuck: bool) -> Verdict | None:
     if _is_a_root(model):
         return Verdict(True, ROOT)
 
-    negligible = max(model.problem.tol * model.size, model.residual_rounding)
+    problem = model.problem
+    verdict = _judge_within(model, problem.tol, stuck)
+    if verdict is not None or problem.loosened is None:
+        return verdict
+    # A looser tolerance may end a fit sooner, but not as a failure.
+    verdict = _judge_within(model, problem.loosened(model.x, model.gradient, len(model.b)), stuck)
+    is_failure = verdict is not None and not verdict.converged and verdict.better is None
+    return None if is_failure else verdict
+
+
+def _judge_within(model: "ResidualModel", tol: float, stuck: bool) -> Verdict | None:
+    negligible = max(tol * model.size, model.residual_rounding)
     # The slope is at hand, whereas ``reducible`` may cost a decomposition or a solve.
     if not stuck and model.slope * model.size > negligible:
         return None
@@ -82,8 +94,7 @@ def judge(model: "ResidualModel", stuck: bool) -> Verdict | None:
 
 def _is_a_root(model: "ResidualModel") -> bool:
     # Rounding shrinks with x, so a root at the origin would be chased until the cost underflows.
-    is_at_origin = (abs(model.x) <= _SHRUNK_TO_ORIGIN * abs(model.trail.start)).all()
-    if is_at_origin and model.slope > _MOSTLY_REDUCIBLE:
+    if model.slope > _MOSTLY_REDUCIBLE and has_shrunk(model.x, model.trail.start, _SHRUNK_TO_ORIGIN):
         return bool(model.size <= _ORIGIN_MARGIN * np.linalg.norm(model.norms * model.x))
     return model.size <= model.residual_rounding
 

@@ -1,0 +1,61 @@
+"""The arithmetic of checking a Jacobian against differences, with no temporary arrays."""
+
+import numpy as np
+
+from gnopt.backend import Array
+from gnopt.kernels.compiling import kernel
+
+
+@kernel(error_model="numpy")
+def reaches(x: Array, norms: Array, effect: float, own_share: float, least_growth: float) -> Array:
+    """Return how far three directions move each parameter, for columns of these norms to have this effect.
+
+    The first moves none by more than its size. The second takes that size to be at least 1, and is zero
+    unless this lengthens some move by ``least_growth``. The third moves only those that have less than
+    ``own_share`` of the effect in the first.
+    """
+    found = np.zeros((3, len(x)))
+    has_grown = False
+    for j in range(len(x)):
+        for_equal_effect = effect / norms[j]
+        found[0, j] = min(for_equal_effect, abs(x[j]) if x[j] != 0 else 1.0)
+        found[1, j] = min(for_equal_effect, max(abs(x[j]), 1.0))
+        has_grown |= found[1, j] > least_growth * found[0, j]
+        if found[0, j] * norms[j] < own_share * effect:
+            found[2, j] = found[0, j]
+    for j in range(len(x)):
+        found[1, j] *= has_grown
+    return found
+
+
+@kernel(_nrt=False)
+def add_change(total: Array, weight: float, new: Array, old: Array) -> None:
+    """Add weight·(new − old) to the total."""
+    for i in range(len(total)):
+        total[i] += weight * (new[i] - old[i])
+
+
+@kernel(error_model="numpy", _nrt=False)
+def agrees(
+    slope: Array, claimed: Array, tolerance: float, least_share: float, errors: Array, step: float
+) -> bool:
+    """Return whether |slope − claimed| ≤ tolerance·(|claimed| + typical + least_share·largest) + errors/step.
+
+    ``typical`` and ``largest`` are the median and the maximum of the |claimed| that are not zero.
+    """
+    largest = 0.0
+    for i in range(len(claimed)):
+        largest = max(largest, abs(claimed[i]))
+    # The median is at least some number if no more than half the entries are below that, so none are sorted.
+    least_typical = 0.0
+    for i in range(len(claimed)):
+        excess = abs(slope[i] - claimed[i]) - errors[i] / step - tolerance * abs(claimed[i])
+        if np.isnan(excess):
+            return False
+        least_typical = max(least_typical, excess / tolerance - least_share * largest)
+    nonzero = 0
+    smaller = 0
+    for i in range(len(claimed)):
+        nonzero += claimed[i] != 0
+        smaller += (claimed[i] != 0) & (abs(claimed[i]) < least_typical)
+    return least_typical == 0 or (nonzero > 0 and smaller <= nonzero // 2)
