@@ -270,7 +270,7 @@ def test_robust_losses_agree_with_scipy(loss):
 @pytest.mark.parametrize("kind", ["dense", "sparse", "operator", "traced"])
 def test_every_kind_of_jacobian(kind, size, monkeypatch):
     """Broyden's tridiagonal system, with further rows so that it has no root."""
-    monkeypatch.setattr("gnopt.problems.least_squares.jacobians.DENSE_ENTRIES", 10_000)
+    monkeypatch.setattr("gnopt.problems.least_squares.traced.DENSE_ENTRIES", 10_000)
 
     def residual(x):
         padded = np.pad(x, 1)

@@ -13,7 +13,7 @@ import scipy.sparse
 
 import gnopt
 from gnopt import least_squares
-from gnopt.problems.least_squares import jacobians, kept_state
+from gnopt.problems.least_squares import kept_state, traced
 from tests.problems.hard_fits import broyden_tridiagonal
 
 T = np.linspace(0.1, 4, 40)
@@ -37,12 +37,10 @@ def assert_same_fit(fit, exact_residual, start, within=0.01):
 
 def spoil_the_trace(monkeypatch, factors):
     """Make the tracer wrong: each column of its Jacobian is off by one of ``factors(x)``."""
-    linearized = jacobians.linearized
-
-    def spoiled(function, x):
-        return linearized(lambda traced: function(x + factors(x) * (traced - x)), x)
-
-    monkeypatch.setattr(jacobians, "linearized", spoiled)
+    at = traced.TracedJacobians.at
+    monkeypatch.setattr(
+        traced.TracedJacobians, "at", lambda self, x, r: at(self, x, r).scaled_columns(1.0 * factors(x))
+    )
 
 
 @pytest.mark.parametrize("bounded", [False, True])
@@ -77,8 +75,14 @@ def test_a_wrong_trace_behind_a_heavy_row_and_a_kink(monkeypatch):
     assert fit.derivatives == "finite differences"
 
 
+def give_operators(monkeypatch):
+    """Have a Jacobian of 100 columns count as neither small nor sparse."""
+    for limit in ("DENSE_ENTRIES", "MOST_DENSIFIED_COLUMNS", "_SPARSE_SHARE"):
+        monkeypatch.setattr(traced, limit, 0)
+
+
 def test_a_wrong_operator(monkeypatch):
-    monkeypatch.setattr(jacobians, "DENSE_ENTRIES", 1000)
+    give_operators(monkeypatch)
 
     def residual(x):
         return [broyden_tridiagonal(x), x / 10]
@@ -92,10 +96,10 @@ def test_a_wrong_operator(monkeypatch):
 
 
 def test_an_operator_with_a_wrong_transpose(monkeypatch):
-    monkeypatch.setattr(jacobians, "DENSE_ENTRIES", 1000)
-    transposed = jacobians._TracedOperator._rmatvec
+    give_operators(monkeypatch)
+    transposed = traced._TracedOperator._rmatvec
     factors = np.where(np.arange(100) == 71, 1.01, 1)
-    monkeypatch.setattr(jacobians._TracedOperator, "_rmatvec", lambda J, u: factors * transposed(J, u))
+    monkeypatch.setattr(traced._TracedOperator, "_rmatvec", lambda J, u: factors * transposed(J, u))
     assert least_squares(broyden_tridiagonal, -np.ones(100)).derivatives == "finite differences"
 
     supplied = scipy.sparse.linalg.LinearOperator((300, 300), np.cumsum, np.cumsum, dtype=float)

@@ -7,23 +7,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse.linalg import LinearOperator, aslinearoperator
+from scipy.sparse.linalg import aslinearoperator
 
-from gnopt.autodiff.transforms import dense_matrix, linearized
-from gnopt.backend import Array
+from gnopt.autodiff.replay.plan import with_entries
+from gnopt.backend import Array, Sparse
 from gnopt.checks import real_array, require_memory
-from gnopt.errors import BudgetError, InputError, TracingError
-from gnopt.matrices.explicit_jacobians import DenseJacobian, ExplicitJacobian, OperatorJacobian, as_jacobian
+from gnopt.errors import BudgetError, InputError
+from gnopt.matrices.explicit_jacobians import (
+    DenseJacobian,
+    ExplicitJacobian,
+    OperatorJacobian,
+    SparseJacobian,
+    as_jacobian,
+)
 from gnopt.matrices.from_jacobian import from_jacobian
 from gnopt.problems.least_squares.agreement import JacobianCheck
+from gnopt.problems.least_squares.colouring import Colouring
 from gnopt.problems.least_squares.differences import parameter_lines, quick_column, roughness, searched_column
-from gnopt.problems.least_squares.kept_state import without_leaks
+from gnopt.problems.least_squares.grouped_differences import default_steps, given_steps, grouped_slopes
 from gnopt.problems.least_squares.residual import Residual
+from gnopt.problems.least_squares.traced import (
+    MOST_DENSIFIED_COLUMNS,
+    TracedJacobians,
+    is_better_dense,
+    is_small,
+)
 
 log = logging.getLogger(__name__)
-
-DENSE_ENTRIES = 1 << 25
-"""A Jacobian with more entries than this is not formed, unless it has only a few columns."""
 
 MOST_DIFFERENCED_ENTRIES = 1 << 30
 """Differences compute every entry at every iteration. Beyond this many, a fit would take days."""
@@ -31,8 +41,6 @@ MOST_DIFFERENCED_ENTRIES = 1 << 30
 # J, its weighted and scaled forms, and the solver's copy or the singular vectors.
 _COPIES = 5
 _MOST_SINGLE_LINES = 8
-# With more columns, a sparse factorisation or products beat the SVD of the dense form.
-_MOST_DENSIFIED_COLUMNS = 200
 
 
 class Source(Enum):
@@ -64,15 +72,32 @@ class Jacobians:
 
     ``source`` goes from tracing to differences, and then to differences whose steps are searched for.
     ``roughness``, the norm of the residual's erratic part, is zero until a fit gets stuck on it.
+
+    With ``differences`` the residual is never traced. Differences move many parameters at once if a trace or
+    ``sparsity`` gives J's pattern, until J fails its check. ``relative_steps`` sets their steps.
     """
 
-    def __init__(self, residual: Residual, jac: Callable[[Array], Any] | None, x0: Array) -> None:
-        self.source = Source.TRACED if jac is None else Source.SUPPLIED
+    def __init__(
+        self,
+        residual: Residual,
+        jac: Callable[[Array], Any] | None,
+        x0: Array,
+        sparsity: Sparse | None = None,
+        differences: bool = False,
+        relative_steps: Array | None = None,
+    ) -> None:
+        self.source = Source.DIFFERENCES if differences else Source.TRACED
+        if jac is not None:
+            self.source = Source.SUPPLIED
         self.roughness = 0.0
         self.evaluations = 0
         self._residual = residual
         self._jac = jac
         self._extents = np.where(x0 == 0, 1, abs(x0))
+        self._traced = TracedJacobians(residual)
+        self._sparsity = sparsity
+        self._relative_steps = relative_steps
+        self._colouring: Colouring | None = None
 
     @property
     def are_differences(self) -> bool:
@@ -92,7 +117,7 @@ class Jacobians:
             return self._supplied(self._jac(x.reshape(self._residual.parameter_shape).copy()), len(r), len(x))
         if self.source is Source.TRACED:
             try:
-                return self._traced(x, r)
+                return self._traced.at(x, r)
             except MemoryError:
                 raise
             except Exception as error:  # It ran on plain arrays, so tracing is what it cannot take.
@@ -115,6 +140,9 @@ class Jacobians:
         return column is not None
 
     def fall_back(self, reason: str) -> None:
+        if self.source is Source.TRACED and self._sparsity is None:
+            self._sparsity = self._traced.pattern
+        self._traced = TracedJacobians(self._residual)  # This frees the plan.
         self.source = _FALLBACKS[self.source]
         log.info("using %s, because %s", self.source.value, reason)
 
@@ -130,34 +158,49 @@ class Jacobians:
             if self.source is Source.DIFFERENCES:
                 self.fall_back("the residual is rough")
 
-    def _traced(self, x: Array, r: Array) -> ExplicitJacobian:
-        with without_leaks(self._residual.function):
-            value, linear = linearized(self._residual.traceable, x)
-        if value.shape != r.shape or not np.isfinite(value).all():
-            raise TracingError("it gives other values when it is traced")
-        if _is_small(len(r), len(x)):
-            return DenseJacobian(dense_matrix(linear, x, value).astype(np.float64, copy=False))
-        return OperatorJacobian(_TracedOperator(linear, (len(r), len(x))))
-
     def _differenced(self, x: Array, r: Array) -> ExplicitJacobian:
+        if self._sparsity is not None and self.source is Source.DIFFERENCES:
+            return self._differenced_in_groups(self._sparsity, x, r)
         rows = len(r)
         count = len(x)
         job = f"a {rows:,} × {count:,} Jacobian by finite differences"
         if rows * count > MOST_DIFFERENCED_ENTRIES:
-            raise BudgetError(f"{job} is past the limit of {MOST_DIFFERENCED_ENTRIES:,} entries; pass jac")
+            advice = "pass jac, or jac_sparsity"
+            if self._sparsity is not None:
+                advice = "grouped differences failed their check, so jac_sparsity may lack entries; pass jac"
+            raise BudgetError(f"{job} is past the limit of {MOST_DIFFERENCED_ENTRIES:,} entries; {advice}")
         require_memory(_COPIES * 8 * rows * count, job)
 
         columns = np.empty((count, rows))
         for j in range(count):
-            if self.source is Source.DIFFERENCES:
-                columns[j] = quick_column(self._residual, x, r, j)
-            else:
-                columns[j] = searched_column(self._residual, x, r, j, self._extents[j])
+            columns[j] = self._column(x, r, j)
         dense = DenseJacobian(columns.T)
-        if _is_small(rows, count):
+        if is_small(rows, count):
             return dense
         # A residual that does not involve a parameter has a difference of exactly zero.
         return dense.to_sparse() or dense
+
+    def _column(self, x: Array, r: Array, j: int) -> Array:
+        if self.source is Source.SEARCHED_DIFFERENCES:
+            return searched_column(self._residual, x, r, j, self._extents[j])
+        if self._relative_steps is None:
+            return quick_column(self._residual, x, r, j)
+        steps = given_steps(x, self._relative_steps) * (np.arange(len(x)) == j)
+        return grouped_slopes(self._residual, x, r, steps, np.arange(len(r)), np.full(len(r), j))
+
+    def _differenced_in_groups(self, sparsity: Sparse, x: Array, r: Array) -> ExplicitJacobian:
+        if self._colouring is None:
+            self._colouring = Colouring(sparsity.sorted_indices())
+        if self._relative_steps is None:
+            steps = default_steps(self._residual, x, self._extents)
+        else:
+            steps = given_steps(x, self._relative_steps)
+
+        def group_entries(is_member: Array, rows: Array, columns: Array) -> Array:
+            return grouped_slopes(self._residual, x, r, steps * is_member, rows, columns)
+
+        J = with_entries(self._colouring.pattern, self._colouring.entries(group_entries))
+        return DenseJacobian(J.toarray("F")) if is_better_dense(*J.shape, J.nnz) else SparseJacobian(J)
 
     def _supplied(self, given: Any, rows: int, count: int) -> ExplicitJacobian:
         full_shape = (self._residual.full_length, count)
@@ -168,7 +211,7 @@ class Jacobians:
             raise InputError(
                 f"jac(x) has shape {J.shape}, but {rows} residuals and {count} parameters need {rows, count}"
             )
-        if _is_small(rows, count) and count <= _MOST_DENSIFIED_COLUMNS:
+        if is_small(rows, count) and count <= MOST_DENSIFIED_COLUMNS:
             return DenseJacobian(J.to_dense())
         if isinstance(J, OperatorJacobian) and self.evaluations == 1:
             from_jacobian(J.values)  # This refuses an rmatvec that is missing, or is not the transpose.
@@ -189,22 +232,3 @@ def _standard_form(given: Any, shape: tuple[int, int]) -> Any:
     if J.size == shape[0] * shape[1] and (J.ndim > 2 or min(shape) == 1):
         return J.reshape(shape)
     return J
-
-
-class _TracedOperator(LinearOperator):  # type: ignore[misc]
-    """J as products with a trace's derivative."""
-
-    def __init__(self, linear: Any, shape: tuple[int, int]) -> None:
-        super().__init__(np.float64, shape)
-        self._linear = linear
-
-    def _matvec(self, vector: Array) -> Array:
-        return self._linear.push_forward(vector.reshape(1, -1))[0]
-
-    def _rmatvec(self, vector: Array) -> Array:
-        return self._linear.pull_back(vector.reshape(1, -1))[0][0]
-
-
-def _is_small(rows: int, count: int) -> bool:
-    """Return whether to hold a Jacobian of this shape as an array."""
-    return count <= 32 or (rows * count <= DENSE_ENTRIES and min(rows, count) <= 2000)

@@ -1,0 +1,17 @@
+"""A function's whole Jacobian at many points, from one trace.
+
+The trace is differentiated once, in forward mode, for all parameters together. Which parameters each entry
+depends on is worked out then. What remains for each point is a straight line of NumPy calls on the partial
+derivatives that are not structurally zero.
+
+- ``tape`` collects those calls and simplifies them, and ``program`` runs them.
+- ``tangents`` holds the derivative of one array by all parameters, and ``lanes`` and ``patches`` are its parts.
+- ``linear_maps`` says what each linear primitive does to such a tangent.
+- ``forward`` reduces every other primitive to those, by its own derivative rule.
+- ``plan`` puts the result together as a dense or a sparse matrix.
+"""
+
+from gnopt.autodiff.replay.plan import JacobianPlan, Replayed
+from gnopt.autodiff.replay.tape import TooDense
+
+__all__ = ["JacobianPlan", "Replayed", "TooDense"]

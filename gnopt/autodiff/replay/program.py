@@ -1,0 +1,98 @@
+"""The calls of a tape that some results need, ready to be run many times."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from gnopt.autodiff.replay.tape import Node
+from gnopt.backend import Array, batches
+
+_BLOCK = 1 << 14
+"""Long vectors are worked on in blocks of this many entries, a few of which fit a core's second cache."""
+
+
+class Program:
+    """Computes ``outputs`` from ``inputs``. Each array is dropped after its last use."""
+
+    def __init__(self, nodes: Sequence[Node], inputs: Sequence[Node], outputs: Sequence[Node]) -> None:
+        # Going backwards, an array is first met at its last use, and gives up its register where it is made.
+        registers = {node: register for register, node in enumerate(inputs)}
+        self._start: list[Any] = [None] * len(inputs)
+        vacant: list[int] = []
+
+        def register_of(node: Node) -> int:
+            register = registers.get(node)
+            if register is None:
+                if vacant and node.function is not None:
+                    register = vacant.pop()
+                else:
+                    register = len(self._start)
+                    self._start.append(node.value)
+                registers[node] = register
+            return register
+
+        self._outputs = list(map(register_of, outputs))
+        self._steps: list[tuple[Any, int, int, Any, int]] = []
+        for node in reversed(nodes):
+            target = registers.get(node)
+            if target is None or target < len(inputs):
+                continue
+            vacant.append(target)
+            first, *others = map(register_of, node.operands)
+            second = others[0] if len(others) == 1 else others
+            self._steps.append((node.function, len(others), first, second, target))
+        self._steps.reverse()
+
+    def __call__(self, *inputs: Array) -> list[Array]:
+        values = self._start.copy()
+        values[: len(inputs)] = inputs
+        for function, others, first, second, target in self._steps:
+            if others == 1:
+                values[target] = function(values[first], values[second])
+            elif others == 0:
+                values[target] = function(values[first])
+            else:
+                values[target] = function(values[first], *[values[register] for register in second])
+        return [values[register] for register in self._outputs]
+
+
+def in_blocks(
+    nodes: Sequence[Node], x: Node, whole: Sequence[Node], by_row: Sequence[Node], rows: int
+) -> Callable[[Array], tuple[list[Array], Iterator[tuple[slice, list[Array]]]]]:
+    """Return a function of x that gives the arrays ``whole``, and the arrays ``by_row`` block by block.
+
+    The last axis of the latter has ``rows`` entries, or is broadcast. The entrywise calls that lead to them,
+    and to nothing else, are run on one block at a time, so that no long array is made.
+    """
+
+    def is_long(node: Node) -> bool:
+        return node.shape[-1:] == (rows,)
+
+    needed_whole = set(whole)
+    needed_by_row = set(by_row)
+    blocked = []
+    for node in reversed(nodes):
+        if node in needed_whole or (node in needed_by_row and not (node.is_entrywise and is_long(node))):
+            needed_whole.update(node.operands)
+        elif node in needed_by_row:
+            needed_by_row.update(node.operands)
+            blocked.append(node)
+    blocked.reverse()
+    sources = list(needed_by_row.difference(blocked))
+    are_long = list(map(is_long, sources))
+    before = Program(nodes, [x], [*sources, *whole])
+    on_block = Program(blocked, sources, by_row)
+
+    def blocks(arrays: list[Array]) -> Iterator[tuple[slice, list[Array]]]:
+        for block in batches(rows, _BLOCK):
+            parts = [a[..., block] if is_cut else a for a, is_cut in zip(arrays, are_long, strict=True)]
+            yield block, on_block(*parts)
+
+    def run(point: Array) -> tuple[list[Array], Iterator[tuple[slice, list[Array]]]]:
+        arrays = before(point)
+        return arrays[len(sources) :], blocks(arrays[: len(sources)])
+
+    return run
+
+
+def is_worth_blocks(rows: int) -> bool:
+    return rows > 2 * _BLOCK
