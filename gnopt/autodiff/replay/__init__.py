@@ -5,7 +5,7 @@ depends on is worked out then. What remains for each point is a straight line of
 derivatives that are not structurally zero.
 
 - ``tape`` collects those calls and simplifies them, and ``program`` runs them.
-- ``tangents`` holds the derivative of one array by all parameters, and ``lanes`` and ``patches`` are its parts.
+- ``tangents`` holds the derivative of one array by all parameters. Its parts are ``lanes`` and ``patches``.
 - ``linear_maps`` says what each linear primitive does to such a tangent.
 - ``forward`` reduces every other primitive to those, by its own derivative rule.
 - ``plan`` puts the result together as a dense or a sparse matrix.

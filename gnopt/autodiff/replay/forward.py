@@ -113,7 +113,7 @@ def _for_final_move(tangent: Tangent, count: int) -> Tangent:
 def _tangent(
     tape: Tape, operation: Operation, incoming: list[Any], nodes: list[Node], samples: list[Array]
 ) -> Tangent | None:
-    """Return the tangent of an operation. ``nodes`` and ``samples`` are of its output and then its operands."""
+    """Return the tangent of an operation. ``nodes`` and ``samples`` are of its output and operands."""
     primitive = operation.primitive
     assert primitive is not None
     if not primitive.elementwise and primitive in _OWN_DERIVATIVES:
@@ -218,7 +218,7 @@ def _slope(operation: Operation, position: int, output: Array, *operands: Array)
 
 
 def _pushed(operation: Operation, moving: list[int], *arrays: Array) -> Array:
-    """Apply an operation's rule. The arrays are the ``moving`` operands' tangents, the output and the operands."""
+    """Apply a rule to the ``moving`` operands' tangents, the output and the operands, in that order."""
     assert operation.primitive is not None
     output, *operands = arrays[len(moving) :]
     tangents: list[Array | None] = [None] * len(operands)

@@ -45,7 +45,7 @@ _SPARSE_SHARE = 0.2
 """With a larger share of its entries, BLAS on the dense form beats sparse products."""
 
 _ROUNDINGS = 1e3
-"""A replay adds in another order than the plain function, so may differ by this many roundings of its terms."""
+"""A replay adds in its own order, so may differ from r by this many roundings of its terms."""
 
 
 def is_small(rows: int, count: int) -> bool:
