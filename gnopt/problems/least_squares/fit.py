@@ -134,7 +134,14 @@ def _solve(
     observe: Callable[[State], bool],
 ) -> tuple[LeastSquares, Ending, list[Iteration]]:
     suspects = suspected_broadcasts(residual, x0)
-    jacobians = Jacobians(residual, derivatives.jac, x0)
+    jacobians = Jacobians(
+        residual,
+        derivatives.jac,
+        x0,
+        derivatives.sparsity,
+        derivatives.differences,
+        derivatives.relative_steps,
+    )
     problem = LeastSquares(residual, jacobians, loss, stopping.tol, stopping.loosened, stopping.max_trials)
     descent = Descent(problem, x0, stopping.max_iterations, observe)
     ending = descent.run()
