@@ -257,33 +257,38 @@ def far_start(start, factor):
 def why_no_minimum(residual, x, minima, rtol=1e-5):
     """Return why x is no minimum, or None if it is one. Nothing here uses gnopt.
 
-    A point whose ‖r‖² is not among the known ``minima`` must pass tests on differences and by SciPy.
+    A point whose ‖r‖² is not among the known ``minima`` must be an isolated minimum by SciPy's descents.
     """
 
     def flat(point):
         return np.hstack(residual(point))
 
-    def cost(point):
-        return flat(point) @ flat(point)
-
-    value = cost(x)
+    value = flat(x) @ flat(x)
     if np.isclose(value, minima, rtol=rtol, atol=1e-18).any():
         return None
 
-    sizes = np.where(x == 0, 1, abs(x))
-    for j, step in enumerate(np.diag(sizes / 2)):
-        if any(abs(cost(x + sign * step) - value) <= 1e-9 * value for sign in (1, -1)):
-            return f"parameter {j} is on a plateau"
+    def least_cost(function, start):
+        tight = {"ftol": 1e-15, "xtol": 1e-15, "gtol": None, "x_scale": "jac", "max_nfev": 300}
+        return 2 * scipy.optimize.least_squares(function, start, "3-point", **tight).cost
 
-    tight = {"ftol": 1e-15, "xtol": 1e-15, "gtol": None, "x_scale": "jac", "max_nfev": 2000}
     # A descent stays at a saddle, but leaves it from a point nearby.
+    sizes = np.where(x == 0, 1, abs(x))
     nudges = 1e-4 * sizes * np.random.default_rng(0).normal(size=(3, len(x)))
     for start in [x, *(x + nudges)]:
-        peer = scipy.optimize.least_squares(flat, start, "3-point", **tight)
-        if 2 * peer.cost < (1 - rtol) * value:
-            return f"SciPy goes on from {value:.6g} to {2 * peer.cost:.6g}"
-        if (abs(peer.x - x) > sizes).any():
-            return "SciPy drifts away along a valley"
+        reached = least_cost(flat, start)
+        if reached < (1 - rtol) * value:
+            return f"SciPy goes on from {value:.6g} to {reached:.6g}"
+
+    # At an isolated minimum the cost rises when one parameter is moved, however the others follow it.
+    for j in range(len(x)):
+        for moved in (x[j] - sizes[j] / 20, x[j] + sizes[j] / 20):
+            others = np.delete(sizes, j)
+
+            def with_one_held(shares, j=j, moved=moved, others=others):
+                return flat(np.insert(shares * others, j, moved))
+
+            if least_cost(with_one_held, np.delete(x, j) / others) <= (1 + 1e-9) * value:
+                return f"parameter {j} is on a plateau, or in a valley to infinity"
     return None
 
 

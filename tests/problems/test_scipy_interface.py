@@ -27,7 +27,7 @@ def decay(p, t=T, y=Y):
 
 
 def cauchy(z):
-    return [np.log1p(z), 1 / (1 + z), -1 / (1 + z) ** 2]
+    return np.array([np.log1p(z), 1 / (1 + z), -1 / (1 + z) ** 2])
 
 
 @pytest.fixture
