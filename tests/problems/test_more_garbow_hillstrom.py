@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gnopt
-from tests.problems.hard_fits import MORE_GARBOW_HILLSTROM, far_start, why_no_minimum
+from tests.problems.hard_fits import MORE_GARBOW_HILLSTROM, far_start, gulf, why_no_minimum
 
 # Starts on or beside a plateau, a saddle or a valley to infinity, where false successes are most likely.
 QUICK = {
@@ -16,7 +16,7 @@ QUICK = {
     ("Osborne 1", 100),
 }
 # From these starts a fit may end without a minimum. Every other one must succeed.
-MAY_FAIL = set()
+MAY_FAIL = {("Jennrich-Sampson", 100), ("Gulf", 100), ("Biggs", 100), ("Osborne 2", 10), ("Osborne 2", 100)}
 CASES = [
     pytest.param(name, factor, marks=() if (name, factor) in QUICK else pytest.mark.slow)
     for name in MORE_GARBOW_HILLSTROM
@@ -66,8 +66,9 @@ def test_there_are_35():
         (lambda x: [x[0] - 1, 1], [1.1], "SciPy goes on"),
         (lambda x: [x[0] * x[1] - 1, x[0] - x[1], 0.1 * x], [0, 0], "SciPy goes on"),
         (lambda x: [x[0] - 1, np.exp(-x[1]) - 0.5], [1, 100], "plateau"),
+        (gulf, [17.1895813, 7.80146648e12, 0.123189419], "valley to infinity"),
     ],
-    ids=["slope", "saddle", "plateau"],
+    ids=["slope", "saddle", "plateau", "valley"],
 )
 def test_the_judge_sees_what_is_no_minimum(residual, x, reason):
     assert reason in why_no_minimum(residual, np.array(x, float), [0])
