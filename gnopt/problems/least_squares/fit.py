@@ -157,13 +157,15 @@ def _result(problem: LeastSquares, ending: Ending, history: list[Iteration], nam
     varies = residual.lower < residual.upper
     active_mask = (model.x >= residual.upper).astype(int)
     active_mask[model.x <= residual.lower] = -1
+    # SciPy counts neither differences nor checks against max_nfev, and programs compare nfev with that limit.
+    nfev = residual.evaluations if problem.max_trials is None else residual.trials
     return Fit(
         x=model.x.reshape(residual.parameter_shape),
         cost=model.value,
         status=ending.status,
         message=ending.message,
         derivatives=source.value,
-        nfev=residual.evaluations,
+        nfev=nfev,
         njev=jacobians.evaluations,
         history=history,
         active_mask=active_mask.reshape(residual.parameter_shape),
