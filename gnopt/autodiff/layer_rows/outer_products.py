@@ -1,0 +1,51 @@
+"""Each row's derivative by a matrix of weights: a sum of outer products, one for each sample and use."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gnopt.backend import Array, batches
+
+_ENTRIES_AT_ONCE = 1 << 15
+"""Products are formed in pieces of this size, which are still in a core's cache when they are added."""
+
+
+class OuterProducts(NamedTuple):
+    """The matrices ``left[s]``·``right[s]``ᵀ, each of which belongs to row ``owners[s]``, or to none if 0."""
+
+    owners: Array
+    left: Array
+    right: Array
+
+
+def add_outer_products(target: Array, uses: list[OuterProducts]) -> None:
+    """Add each product, flattened, to ``target[owner]``."""
+    owners, left, right = (np.concatenate(part) for part in zip(*uses, strict=True))
+    by_owner = np.argsort(owners, kind="stable")
+    counts = np.bincount(owners)
+    firsts = np.cumsum(counts) - counts
+    counts[0] = 0
+
+    # The sum of k outer products is a matrix product, so rows with the same k make one stack of those.
+    for count in np.unique(counts[counts > 0]):
+        alike = np.flatnonzero(counts == count)
+        for run in batches(len(alike), max(1, _ENTRIES_AT_ONCE // target.shape[1])):
+            rows = alike[run]
+            members = by_owner[firsts[rows, None] + np.arange(count)]
+            sums = _stacked_product(left[members].swapaxes(1, 2), right[members])
+            if not np.iscomplexobj(target):
+                sums = sums.real
+            target[quick_index(rows)] += sums.reshape(len(rows), -1)
+
+
+def _stacked_product(a: Array, b: Array) -> Array:
+    if a.shape[-1] == 1:  # NumPy's matmul would take a slow loop of its own.
+        return a * b
+    return a @ b
+
+
+def quick_index(rows: Array) -> Array | slice:
+    """Return rising indices as a slice if they have no gaps, since adding through a slice needs no copy."""
+    if rows[-1] - rows[0] == len(rows) - 1:
+        return slice(rows[0], rows[-1] + 1)
+    return rows
