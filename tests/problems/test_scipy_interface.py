@@ -32,7 +32,7 @@ def cauchy(z):
 
 @pytest.fixture
 def docstring_examples(monkeypatch):
-    """Return a function that runs the examples of one of SciPy's functions on gnopt, and gives their names."""
+    """Return a function that runs the examples of a SciPy function on gnopt, and gives their names."""
     plt.switch_backend("agg")
     monkeypatch.setattr(plt, "show", lambda: None)
     seeded = np.random.default_rng

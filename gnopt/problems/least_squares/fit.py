@@ -104,7 +104,7 @@ def least_squares(
 
     def observe(state: State) -> bool:
         if stopping.loosened is not None:
-            tolerances.visit(state.x)
+            tolerances.visit(state.x, state.history[-1].value)
         if verbose == 2:
             report.print_iteration(state.history[-1])
         if callback is None:
