@@ -10,6 +10,7 @@ import re
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any, ClassVar, TypeAlias
 
@@ -31,6 +32,18 @@ _STALE = "a traced value was used after its function had returned; keep none in 
 
 _OBJECT_ARRAY = re.compile(r"dtype\('O'\)|has no callable|dtype object|object arrays")
 """How NumPy and SciPy word their errors when they are given an object array."""
+
+_FLOAT64 = np.dtype(np.float64)
+_NO_PARAMS: dict[str, Any] = {}
+
+_NUMBER_TYPES = frozenset({int, float, np.float64})
+"""Arithmetic between a float64 scalar and one of these gives a float64 scalar."""
+
+_new_operation = partial(tuple.__new__, Operation)
+"""``Operation`` from a tuple of its fields, in under half of the time that its constructor takes."""
+
+_SHORT_BYTES = 1 << 14
+"""Up to this size, two arrays are compared sooner as copies of their bytes than by a ufunc."""
 
 PRIMITIVES: dict[str, "Primitive"] = {}
 """Every primitive by name, which is how a stored trace refers to it."""
@@ -136,6 +149,13 @@ class Tracer:
         """Return a tracer of the present value, which later writes to this one do not reach."""
         return Tracer.array_type(*self.place())
 
+    def constant_beside(self, constant: Array) -> Any:
+        """Return the tracer of a plain value, in the recording that this tracer belongs to."""
+        recording, _ = self.place()
+        if not recording.values:
+            raise refusal(_STALE)
+        return Tracer.array_type(recording, recording.slot_of(constant))
+
 
 class Recording:
     """A graph under construction, with the value of every slot.
@@ -159,6 +179,8 @@ class Recording:
         self.complex_slots: set[int] = set()
         self.borrowed = BorrowedArrays()
         self._snapshots: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self._number_slots: dict[float, int] = {}
+        self._entry_slots: dict[tuple[int, tuple[int, ...]], int] = {}
 
     def new_input(self, value: Array) -> Any:
         """Return the tracer of a new input that has this value."""
@@ -172,16 +194,54 @@ class Recording:
 
     def record(self, primitive: Primitive, operands: Sequence[Operand], params: dict[str, Any]) -> Any:
         """Compute an operation, add it to the graph, and return the tracer of its result."""
+        self._prepare()
+        slots = tuple([self.slot_of(operand) for operand in operands])
+        return Tracer.array_type(self, self._computed(primitive, slots, params))
+
+    def record_arithmetic(self, primitive: Primitive, operator: Callable[..., Any], a: int, b: int) -> Any:
+        """Record an operation on two slots, which Python's ``operator`` also computes.
+
+        A loop over scalars spends its time here. For them, an operator is ten times as fast as a ufunc,
+        and the shape and the dtype of the result are known.
+        """
+        values = self.values
+        if not values or self.borrowed.latest is not None:
+            self._prepare()
+        left = values[a]
+        right = values[b]
+        if type(left) is np.float64:
+            are_scalars = type(right) in _NUMBER_TYPES
+        else:
+            are_scalars = type(right) is np.float64 and type(left) in _NUMBER_TYPES
+        if not are_scalars:
+            return Tracer.array_type(self, self._computed(primitive, (a, b), _NO_PARAMS))
+        values.append(operator(left, right))
+        self.operations.append(_new_operation((primitive, (a, b), _NO_PARAMS, ())))
+        self.dtypes.append(_FLOAT64)
+        return Tracer.array_type(self, len(values) - 1)
+
+    def record_entry(self, entry: Primitive, slot: int, index: tuple[int, ...]) -> Any:
+        """Record the reading of one entry of a slot, only once however often a loop asks for it."""
+        self._prepare()
+        found = self._entry_slots.get((slot, index))
+        if found is None:
+            found = self._computed(entry, (slot,), {"index": index})
+            self._entry_slots[slot, index] = found
+        return Tracer.array_type(self, found)
+
+    def slot_of_number(self, number: float) -> int:
+        """Return the slot of a constant number. A loop uses the same few again and again, so they share."""
         if not self.values:
             raise refusal(_STALE)
-        if self.borrowed.latest is not None:
-            self.borrowed.settle_latest()
-        slots = tuple(map(self.slot_of, operands))
-        if self.complex_slots and not primitive.takes_complex and not self.complex_slots.isdisjoint(slots):
-            raise refusal(f"{primitive} has no derivative rule for complex values")
-        # These values may be tracers of an outer recording, which then records the operation too.
-        value = primitive(*map(self.values.__getitem__, slots), **params)
-        return Tracer.array_type(self, self._append(primitive, slots, params, value))
+        slot = self._number_slots.get(number)
+        # 1 equals 1.0, and 0.0 equals -0.0, though they give different results.
+        if slot is not None and number and type(self.values[slot]) is type(number):
+            return slot
+        slot = self._append(None, (), _NO_PARAMS, number)
+        self.constants[slot] = number
+        if not self.of_tangents:  # There each factor needs a slot of its own, whatever its value.
+            self._number_slots[number] = slot
+        return slot
 
     def slot_of(self, operand: Any) -> int:
         """Return the slot of one of this recording's tracers. Anything else becomes a constant."""
@@ -190,6 +250,8 @@ class Recording:
             if recording is self:
                 return slot
             operand = Tracer.array_type(recording, slot)
+        elif type(operand) in _NUMBER_TYPES and self.values:
+            return self.slot_of_number(operand)
         elif not is_number(operand):
             if not self.of_tangents:
                 return self._snapshot(operand)
@@ -207,6 +269,21 @@ class Recording:
         values = self.values
         self.values = []
         return Graph(self.operations, self.inputs, self.constants, slots, self.guards), values
+
+    def _prepare(self) -> None:
+        """Do what is due before any operation."""
+        if not self.values:
+            raise refusal(_STALE)
+        if self.borrowed.latest is not None:
+            self.borrowed.settle_latest()
+
+    def _computed(self, primitive: Primitive, slots: tuple[int, ...], params: dict[str, Any]) -> int:
+        """Return the new slot of an operation on these slots."""
+        if self.complex_slots and not primitive.takes_complex and not self.complex_slots.isdisjoint(slots):
+            raise refusal(f"{primitive} has no derivative rule for complex values")
+        # These values may be tracers of an outer recording, which then records the operation too.
+        value = primitive(*map(self.values.__getitem__, slots), **params)
+        return self._append(primitive, slots, params, value)
 
     def _snapshot(self, array: Array) -> int:
         """Return the slot of a constant array as it is now, since the function may write to it later."""
@@ -230,7 +307,7 @@ class Recording:
     ) -> int:
         slot = len(self.values)
         dtype = dtype_of(value)
-        self.operations.append(Operation(primitive, operands, params, getattr(value, "shape", ())))
+        self.operations.append(_new_operation((primitive, operands, params, getattr(value, "shape", ()))))
         self.values.append(value)
         self.dtypes.append(dtype)
         if dtype.kind == "c":
@@ -281,9 +358,11 @@ def concrete(value: Any) -> Array:
 def dtype_of(value: Operand) -> np.dtype[Any]:
     """Return the dtype of an array, a tracer or a Python number."""
     dtype = getattr(value, "dtype", None)
-    if dtype is None:
-        return np.asarray(value).dtype
-    return dtype
+    if dtype is not None:
+        return dtype
+    if type(value) is float:
+        return _FLOAT64
+    return np.asarray(value).dtype
 
 
 def is_complex(value: Operand) -> bool:
@@ -302,6 +381,13 @@ def snapshot(array: Array) -> Array:
 
 
 def _same_values(kept: Array, array: Array) -> bool:
+    """Return whether an array still holds what was kept of it. On the host, NaN is the same as NaN."""
     if kept is array:
         return True
-    return kept.dtype == array.dtype and bool(np.array_equal(*side_by_side([kept, array])))
+    if kept.dtype != array.dtype or kept.shape != array.shape:
+        return False
+    if type(array) is np.ndarray and array.nbytes <= _SHORT_BYTES:
+        return bool(kept.tobytes() == array.tobytes())
+    if type(array) is np.ndarray and array.dtype == _FLOAT64:
+        return bool((kept.view(np.int64) == array.view(np.int64)).all())
+    return bool(np.array_equal(*side_by_side([kept, array])))

@@ -1,5 +1,6 @@
 """The object that a traced function receives in place of an array."""
 
+import operator
 import re
 from collections.abc import Callable
 from functools import partial
@@ -23,6 +24,11 @@ _NEVER_SCALARS = {np.where, np.copy, np.select, np.tensordot, np.zeros_like, np.
 _NEVER_SCALARS |= {np.full_like, np.broadcast_to, np.roll, np.tile, np.pad}
 """Where other functions give an immutable scalar, these give a writable array with no axes."""
 
+_NUMBERS = {int, float, np.float32, np.float64}
+
+_REFLECTIONS: dict[Any, Callable[..., Any]] = {}
+"""The reflected operator for each arithmetic ufunc. A NumPy scalar on the left calls the ufunc instead."""
+
 
 def _note_exported() -> None:
     note_escape("writes to a traced array that np.asarray has given another name")
@@ -31,22 +37,34 @@ def _note_exported() -> None:
 def _operators(primitive: Primitive, name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
     """Return an arithmetic operator and its reflection, like ``__add__`` and ``__radd__``.
 
-    With a tracer or a number, NumPy's dispatch would take a third of the time to reach the same primitive.
+    With a tracer or a number, NumPy's dispatch would take most of the time to reach the same primitive.
     """
     dispatched = getattr(NDArrayOperatorsMixin, f"__{name}__")
     dispatched_reflection = getattr(NDArrayOperatorsMixin, f"__r{name}__")
+    on_scalars = getattr(operator, name)
 
-    def operator(self: Any, other: Any) -> Any:
-        if type(other) in _DIRECT_OPERANDS:
+    def direct(self: Any, other: Any) -> Any:
+        if type(other) is TracedArray:
+            recording, slot = self.place()
+            other_recording, other_slot = other.place()
+            if other_recording is recording:
+                return recording.record_arithmetic(primitive, on_scalars, slot, other_slot)
+            return primitive(self, other)
+        if type(other) in _NUMBERS:
+            recording, slot = self.place()
+            return recording.record_arithmetic(primitive, on_scalars, slot, recording.slot_of_number(other))
+        if type(other) is np.ndarray and not other.dtype.hasobject:
             return primitive(self, other)
         return dispatched(self, other)
 
     def reflection(self: Any, other: Any) -> Any:
-        if type(other) in _DIRECT_OPERANDS:
-            return primitive(other, self)
+        if type(other) in _NUMBERS:
+            recording, slot = self.place()
+            return recording.record_arithmetic(primitive, on_scalars, recording.slot_of_number(other), slot)
         return dispatched_reflection(self, other)
 
-    return operator, reflection
+    _REFLECTIONS[getattr(np, primitive.name)] = reflection
+    return direct, reflection
 
 
 class TracedArray(MutableTracer, NDArrayOperatorsMixin):
@@ -140,19 +158,12 @@ class TracedArray(MutableTracer, NDArrayOperatorsMixin):
             return decided(self).astype(target)
         return self._as_copy(converted(self, target), "K")
 
-    def __getattr__(self, name: str) -> Any:
-        """Methods are NumPy's functions of the same name. Object arrays look for their ufuncs here too."""
-        function = vars(np).get(name)
-        if callable(function) and (function in FUNCTIONS or isinstance(function, np.ufunc)):
-            return partial(function, self)
-        if hasattr(np.ndarray, name) and not name.startswith("_"):
-            raise refusal(f".{name} of a traced value has no derivative rule")
-        raise AttributeError(f"a traced value has no attribute {name!r}")
-
     # NumPy's and CuPy's functions
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, out: Any = None, **kwargs: Any) -> Array:
         if out is None:
+            if type(inputs[0]) in _NUMBERS and ufunc in _REFLECTIONS and method == "__call__" and not kwargs:
+                return _REFLECTIONS[ufunc](self, inputs[0])
             return call_ufunc(ufunc, method, inputs, kwargs)
         target = out[0]
         if method == "reduce":
@@ -181,10 +192,10 @@ class TracedArray(MutableTracer, NDArrayOperatorsMixin):
             order = args[1] if len(args) > 1 else kwargs.get("n", 1)
             if order == 0:  # NumPy then returns the very same array.
                 return self
-        result = call_function(function, args, kwargs)
         is_einsum_of_one = function is np.einsum and len(args) == 2
         if function in VIEW_FUNCTIONS or is_einsum_of_one:
-            return self._view_if_possible(result, function, args, kwargs)
+            return self._view_if_possible(function, args, kwargs)
+        result = call_function(function, args, kwargs)
         if not isinstance(result, TracedArray):
             return result
         # NumPy gives a new array, whatever view of the arguments the rule may have ended with.
@@ -226,10 +237,14 @@ class TracedArray(MutableTracer, NDArrayOperatorsMixin):
             note_escape(reason)
         else:
             note_suspicion(reason)
+        if self._is_scalar:
+            holder = np.empty((), np.object_)
+            holder[()] = self.pinned()
+            return holder
         flat = _traced(ravel(self))
         elements = (_Element(flat, position) for position in range(self.size))
         objects = np.fromiter(elements, np.object_).reshape(self.shape)
-        if not copy and not self._is_scalar:
+        if not copy:
             # NumPy would have given this very array, so a write to either should show in the other.
             self._own_memory().hazard = _note_exported
             self.place()[0].borrowed.watch(objects)
@@ -298,6 +313,28 @@ def _store(result: Array, target: Array) -> Array:
     return successor
 
 
-Tracer.array_type = TracedArray
+def _method(name: str) -> property:
+    """Return the method that is NumPy's function of the same name, or a refusal if that has no rule."""
+    function = vars(np).get(name)
 
-_DIRECT_OPERANDS = {TracedArray, int, float, np.float32, np.float64}
+    def bound(self: TracedArray) -> Any:
+        if callable(function) and (function in FUNCTIONS or isinstance(function, np.ufunc)):
+            return partial(function, self)
+        raise refusal(f".{name} of a traced value has no derivative rule")
+
+    return property(bound)
+
+
+def _add_methods() -> None:
+    """Give the class the rest of an array's methods, and the ufuncs, which object arrays look for there.
+
+    A ``__getattr__`` could do the same, but Python then looks up every attribute more slowly.
+    """
+    ufuncs = [name for name, function in vars(np).items() if isinstance(function, np.ufunc)]
+    for name in [*dir(np.ndarray), *ufuncs]:
+        if not name.startswith("_") and not hasattr(TracedArray, name):
+            setattr(TracedArray, name, _method(name))
+
+
+_add_methods()
+Tracer.array_type = TracedArray

@@ -13,8 +13,30 @@ from gnopt.backend import Array
 
 def plain_index(index: Any) -> tuple[Any, ...]:
     """Return the index as a tuple with nothing traced and nothing on a device."""
-    parts = index if isinstance(index, tuple) else (index,)
-    return tuple(map(on_host, parts))
+    if isinstance(index, tuple):
+        return tuple(map(on_host, index))
+    return (on_host(index),)
+
+
+def of_one_entry(index: Any, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Return the index in non-negative integers if it names one entry within the shape, and else None."""
+    if type(index) is int and len(shape) == 1 and 0 <= index < shape[0]:  # By far the commonest.
+        return (index,)
+    parts = index if type(index) is tuple else (index,)
+    if not shape or len(parts) != len(shape):
+        return None
+    positions = []
+    for part, length in zip(parts, shape, strict=True):
+        if type(part) not in (int, np.int64) or not -length <= part < length:
+            return None
+        positions.append(int(part) % length)
+    return tuple(positions)
+
+
+def read_entry(array: Tracer, index: tuple[int, ...]) -> Array:
+    """Return one entry, for an index from ``of_one_entry``."""
+    recording, slot = array.place()
+    return recording.record_entry(structure.entry, slot, index)
 
 
 def is_basic(index: tuple[Any, ...]) -> bool:

@@ -7,20 +7,26 @@ its bytes is a view, its offset and strides say of what, and its flags say wheth
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from gnopt.autodiff.interface.shapes import concatenate, positions, ravel, reshape
-from gnopt.autodiff.primitives import structure
-from gnopt.autodiff.tracer import Operand, Tracer, concrete
+from gnopt.autodiff.interface import indexing
+from gnopt.autodiff.interface.pieces import Pieces
+from gnopt.autodiff.interface.shapes import positions
+from gnopt.autodiff.tracer import Tracer, concrete
 from gnopt.backend import Array, Indices
+
+_LARGE_SHARE = 1 / 4
+"""A view with this share of the entries is cut from the whole array, which costs a fixed multiple of its
+own size. Other views can then be cut from that too, as those of a stencil are."""
 
 
 class Memory:
     """The contents of one array, which change as it or its views are written to.
 
-    A slot of a recording never changes, so a write leads to a new slot, and raises ``version``. Writes wait
-    until the next read, which makes filling an array entry by entry linear.
+    A slot of a recording never changes. So a write only adds to the ``Pieces`` and raises ``version``, and
+    a read puts together what it needs. Neither costs more than the entries that it touches.
 
     ``hazard`` is set once the tracer cannot be sure who else would see a write, and notes that doubt.
     """
@@ -33,8 +39,13 @@ class Memory:
             self.skeleton = np.empty(contents.shape, bool)
         self.version = 0
         self.hazard: Callable[[], None] | None = None
-        self._contents = contents
-        self._writes: list[tuple[Indices, Array]] = []
+        self._whole = contents
+        self._version_of_whole = 0
+
+    @cached_property
+    def pieces(self) -> Pieces:
+        """Where each entry was last written. Most arrays are only read, and never need this."""
+        return Pieces(self._whole)
 
     def is_shared_with(self, selection: object) -> bool:
         """Return whether the result of an operation on the skeleton is a view of it."""
@@ -48,40 +59,36 @@ class Memory:
         return np.ndarray(view.shape, table.dtype, table.data, offset * table.itemsize, strides)
 
     def write(self, places: Indices, values: Array) -> None:
-        """Put a vector of values at these row-major positions. Of repeated positions, the last one wins."""
+        """Put values at these row-major positions, of the same shape. Of repeated ones, the last wins."""
         if self.hazard is not None:
             self.hazard()
-        self._writes.append((places, values))
+        if not isinstance(values, Tracer):
+            values = self._whole.constant_beside(values)
+        self.pieces.add(places, values.pinned())
         self.version += 1
 
-    def read(self, view: Array) -> Tracer:
-        """Return what the skeleton, or a view of it, holds now."""
-        if self._writes:
-            self._carry_out_writes()
+    def read(self, view: Array, index: tuple[Any, ...] | None = None) -> Tracer:
+        """Return what the skeleton, or a view of it, holds now. That is ``skeleton[index]``, if given."""
         if view is self.skeleton:
-            return self._contents
-        return _gathered(ravel(self._contents), self.positions_of(view).ravel(), view.shape)
+            return self._read_whole()
+        if index is not None and self.is_large(view):
+            return indexing.read(self._read_whole(), index)
+        return self.pieces.gathered(self.positions_of(view))
 
-    def _carry_out_writes(self) -> None:
-        size = self.skeleton.size
-        targets = np.concatenate([places for places, _ in self._writes])
-        pool = concatenate([ravel(self._contents), *(values for _, values in self._writes)])
-        sources = np.arange(size)
-        sources[targets] = size + np.arange(len(targets))
-        self._contents = _gathered(pool, sources, self.skeleton.shape)
-        self._writes = []
+    def is_large(self, selection: Array) -> bool:
+        return bool(selection.size >= _LARGE_SHARE * self.skeleton.size)
+
+    def _read_whole(self) -> Tracer:
+        if self._version_of_whole != self.version and self.skeleton.size:
+            self._whole = self.pieces.gathered(positions(self.skeleton.shape))
+            self._version_of_whole = self.version
+        return self._whole
 
     @cached_property
     def _position_at_each_address(self) -> Indices:
         table = np.empty_like(self.skeleton, dtype=np.intp)
         table[...] = positions(table.shape)
         return table.ravel(order="K")
-
-
-def _gathered(vector: Array, indices: Indices, shape: tuple[int, ...]) -> Tracer:
-    gathered: Operand = reshape(structure.take(vector, indices), shape)
-    assert isinstance(gathered, Tracer)
-    return gathered
 
 
 def _address(array: Array) -> int:

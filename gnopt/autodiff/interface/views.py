@@ -9,16 +9,20 @@ import numpy as np
 from gnopt.autodiff.incidents import note_escape, note_suspicion
 from gnopt.autodiff.interface import indexing
 from gnopt.autodiff.interface.memory import Memory
+from gnopt.autodiff.interface.calls import call_function
 from gnopt.autodiff.interface.registry import FUNCTIONS
-from gnopt.autodiff.interface.shapes import broadcast_to, operand, ravel
-from gnopt.autodiff.primitives.structure import cast, name_of, real
+from gnopt.autodiff.interface.shapes import broadcast_to, operand
+from gnopt.autodiff.primitives.structure import cast, name_of, real, shape_of
 from gnopt.autodiff.tracer import Operand, Recording, Tracer, concrete, is_complex
-from gnopt.backend import Array
+from gnopt.backend import Array, Indices
 
 VIEW_FUNCTIONS = {np.reshape, np.ravel, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d}
 VIEW_FUNCTIONS |= {np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose, np.flip, np.broadcast_to}
 VIEW_FUNCTIONS |= {np.diag, np.diagonal, np.split, np.array_split}
 """The functions whose result may share its entries with the argument."""
+
+_NEVER_READ = -1
+"""The version of a view whose entries have not been needed yet."""
 
 
 class MutableTracer(Tracer):
@@ -26,22 +30,39 @@ class MutableTracer(Tracer):
 
     It gets a ``Memory`` once it is viewed or written to. ``_skeleton`` then says which entries of that memory
     it shows, and ``_version`` when it last read them. Without axes or a memory it is an immutable scalar.
+
+    After a write, indexing goes straight to the memory, and a new view is read only when it is used. So
+    ``y[i] = f(y[i - 1])`` never puts the whole of y together.
     """
 
     _memory: Memory | None = None
     _skeleton: Array
     _version = 0
+    _index: tuple[Any, ...] | None = None
+    """What gives this view from the whole array, if that is known."""
+    _known_positions: Indices | None = None
 
     def place(self) -> tuple[Recording, int]:
         memory = self._memory
         if memory is not None and memory.version != self._version:
-            self._place = memory.read(self._skeleton).place()
+            self._place = memory.read(self._skeleton, self._index).place()
             self._version = memory.version
         return self._place
 
     @property
     def _is_scalar(self) -> bool:
         return not self.shape and self._memory is None
+
+    @property
+    def _is_outdated(self) -> bool:
+        return self._memory is not None and self._memory.version != self._version
+
+    @property
+    def _positions(self) -> Indices:
+        """The row-major position of each entry within the memory."""
+        if self._known_positions is None:
+            self._known_positions = self._own_memory().positions_of(self._skeleton)
+        return self._known_positions
 
     @property
     def ndim(self) -> int:
@@ -54,7 +75,17 @@ class MutableTracer(Tracer):
     # Reading and assigning entries
 
     def __getitem__(self, index: Any) -> Array:
+        entry = indexing.of_one_entry(index, self._shape)
+        if entry is not None and self._is_outdated:
+            return self._own_memory().pieces.entry(self._positions.item(entry))
+        if entry is not None:
+            return indexing.read_entry(self, entry)
+
         index = indexing.plain_index(index)
+        if self._is_outdated:
+            selected = self._from_memory(index)
+            if selected is not None:
+                return selected
         selected = indexing.read(self, index)
         if not indexing.is_basic(index):
             return selected
@@ -62,8 +93,23 @@ class MutableTracer(Tracer):
             return selected
         return self._as_view(selected, lambda skeleton: skeleton[index])
 
+    def _from_memory(self, index: tuple[Any, ...]) -> Tracer | None:
+        """Return ``self[index]`` without reading the other entries, or None if that would gain nothing."""
+        memory = self._own_memory()
+        selection = self._skeleton[index]
+        if memory.is_shared_with(selection):
+            view = self._unread_view(selection)
+            if self._skeleton is memory.skeleton:
+                view._index = index
+            return view
+        if not selection.size or memory.is_large(selection):
+            return None
+        return memory.pieces.gathered(np.asarray(self._positions[index]))
+
     def __len__(self) -> int:
-        return len(concrete(self))
+        if not self._shape:
+            return len(concrete(self))  # This raises NumPy's own error.
+        return self._shape[0]
 
     def __iter__(self) -> Iterator[Array]:
         return map(self.__getitem__, range(len(self)))
@@ -74,12 +120,16 @@ class MutableTracer(Tracer):
         memory = self._own_memory()
         if not self._skeleton.flags.writeable:
             raise ValueError("assignment destination is read-only")
-        places = memory.positions_of(self._skeleton)[indexing.plain_index(index)]
+        places = self._positions[indexing.plain_index(index)]
         value = operand(value)
-        if np.ndim(value) > places.ndim:
-            value = np.squeeze(value, tuple(range(np.ndim(value) - places.ndim)))
-        values = converted(ravel(broadcast_to(value, places.shape)), self.dtype)
-        memory.write(places.ravel(), values)
+        extra_axes = len(shape_of(value)) - places.ndim
+        if extra_axes > 0:
+            value = np.squeeze(value, tuple(range(extra_axes)))
+        if shape_of(value) != places.shape:
+            value = broadcast_to(value, places.shape)
+        if not isinstance(value, Tracer) or value.dtype != self.dtype:
+            value = converted(value, self.dtype)
+        memory.write(places, value)
 
     # Sharing memory
 
@@ -108,7 +158,29 @@ class MutableTracer(Tracer):
             return [_tied(piece, memory, part) for piece, part in zip(result, selection, strict=True)]
         return _tied(result, memory, selection)
 
-    def _view_if_possible(self, result: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    def _unread_view(self, selection: Array) -> "MutableTracer":
+        """Return the view that shows this view of the skeleton. Nothing is recorded until it is used."""
+        view: MutableTracer = Tracer.array_type(*self._place)
+        view._shape = selection.shape
+        view._dtype = self._dtype
+        view._memory = self._memory
+        view._skeleton = selection
+        view._version = _NEVER_READ
+        return view
+
+    def _view_without_operation(self, select: Callable[[Any], Any]) -> "MutableTracer | None":
+        """Return the view that ``select`` gives, if it shows the same as this one or can be read later."""
+        memory = self._own_memory()
+        selection = select(self._skeleton)
+        if not memory.is_shared_with(selection):
+            return None
+        if self._is_outdated:
+            return self._unread_view(selection)
+        if selection.shape == self.shape and selection.strides == self._skeleton.strides:
+            return _tied(self, memory, selection)
+        return None
+
+    def _view_if_possible(self, function: Any, args: Any, kwargs: Any) -> Any:
         """Return the result of a function that gives a view of its array whenever it can."""
 
         def select(skeleton: Array) -> Any:
@@ -117,7 +189,12 @@ class MutableTracer(Tracer):
 
             return function(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
 
-        result = self._as_view(result, select)
+        result = None
+        settings = [*args[1:], *kwargs.values()]
+        if args and args[0] is self and not self._is_scalar and all(map(_is_plain_setting, settings)):
+            result = self._view_without_operation(select)
+        if result is None:
+            result = self._as_view(call_function(function, args, kwargs), select)
         memory = self._memory
         if function in (np.reshape, np.ravel) and memory is not None and memory.skeleton.squeeze().ndim > 1:
             # The skeleton has the layout of the tracer's own values, which is not always NumPy's.
@@ -144,6 +221,13 @@ def _tied(result: MutableTracer, memory: Memory, selection: Any) -> MutableTrace
     elif isinstance(selection, np.ndarray) and not selection.shape:
         tied._own_memory()
     return tied
+
+
+def _is_plain_setting(setting: Any) -> bool:
+    """Return whether this is a shape, axes or the usual order, which no rule would refuse or have to guard."""
+    if type(setting) is tuple:
+        return all(type(part) is int for part in setting)
+    return type(setting) is int or (type(setting) is str and setting == "C")
 
 
 def converted(value: Operand, dtype: np.dtype[Any]) -> Array:

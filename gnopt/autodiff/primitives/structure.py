@@ -128,6 +128,32 @@ def _assemble_tangents(tangents: Tangents, *_: Array, ranges: Sequence[Ranges], 
     return assemble(*pieces, ranges=tuple(places), shape=shape)
 
 
+def _entry(x: Array, *, index: tuple[int, ...]) -> Array:
+    if x.ndim == len(index):  # With an ellipsis NumPy would give an array, whose arithmetic is slower.
+        return x[index]
+    return x[..., *index]
+
+
+def _entry_transpose(g: Array, x_shape: Shape, *, index: tuple[int, ...]) -> Region:
+    ranges = tuple([(position, position + 1, 1) for position in index])
+    return Region(reshape(g, ndim=0, shape=(1,) * len(index)), ranges)
+
+
+def _vector(*scalars: Array) -> Array:
+    xp = namespace(*scalars)
+    if xp is np and not shape_of(scalars[0]):
+        return np.array(scalars)
+    return xp.stack([xp.asarray(scalar) for scalar in scalars], axis=-1)
+
+
+def _vector_tangents(tangents: Tangents, *_: Array) -> Array:
+    moving = [position for position, tangent in enumerate(tangents) if tangent is not None]
+    stacked = vector(*[tangents[position] for position in moving])
+    if len(moving) == len(tangents):
+        return stacked
+    return scatter(stacked, np.array(moving), length=len(tangents))
+
+
 def _scatter(values: Array, indices: Array, *, length: int) -> Array:
     if is_complex(values):
         real_part = _scatter(values.real, indices, length=length)
@@ -139,9 +165,8 @@ def _scatter(values: Array, indices: Array, *, length: int) -> Array:
         xp.add.at(sums, (..., indices), values)
         return sums
     rows = math.prod(leading)
-    if 1 < rows < len(indices) and _are_distinct(
-        indices, length
-    ):  # As after pooling, where nothing is added.
+    # After pooling, for one, nothing is added.
+    if 1 < rows < len(indices) and _are_distinct(indices, length):
         placed = np.zeros((rows, length), values.dtype)
         for destination, row in zip(placed, values.reshape(rows, -1), strict=True):
             destination[indices] = row
@@ -198,6 +223,18 @@ assemble: Primitive = Primitive(
     takes_complex=True,
 )
 """Add pieces into their ``ranges`` of a zero array: padding, concatenation and stacking."""
+
+entry = linear("entry", _entry, _entry_transpose)
+"""``x[..., *index]``, for non-negative integers."""
+
+vector: Primitive = Primitive(
+    "vector",
+    _vector,
+    _vector_tangents,
+    lambda g, position, _: entry(g, index=(position,)),
+    takes_complex=True,
+)
+"""Stack scalars along a new last axis."""
 
 take: Primitive = linear(
     "take",
