@@ -19,6 +19,7 @@ import numpy as np
 from gnopt.autodiff.borrowed import BorrowedArrays
 from gnopt.autodiff.graph import Graph, Operation
 from gnopt.autodiff.incidents import collecting_refusals, refusal
+from gnopt.autodiff.inside_scipy import raise_if_twin_exists
 from gnopt.backend import USUAL_HOST_TYPES, Array, is_number, is_read_only, namespace, read_only, side_by_side
 from gnopt.errors import TracingError
 
@@ -322,6 +323,7 @@ def trace(function: Callable[..., Array], *inputs: Array) -> tuple[Graph, list[A
         try:
             result = _run(function, recording, inputs)
         except (TypeError, ValueError) as error:
+            raise_if_twin_exists(error)
             if isinstance(error.__cause__, TracingError):  # NumPy's item assignment hides the real cause.
                 raise error.__cause__ from None
             if _OBJECT_ARRAY.search(str(error)) and not isinstance(error, TracingError):

@@ -89,12 +89,21 @@ def test_slices(index):
     check(lambda x: x[index], (4, 3))
 
 
+def scalars_joined(x):
+    """Its derivatives are tested with the loops."""
+    y = np.zeros_like(x)
+    y[0] = x[1]
+    y[1] = x[0]
+    return y
+
+
 def test_no_primitive_is_left_out():
     cases = [(function, [(2,)]) for function in UNARY.values()] + [
         (function, [(2,)] * 2) for function in BINARY.values()
     ]
     cases += [(lambda x, function=function: function(x, 0), [(2, 2)]) for function in ON_AXES.values()]
     cases += [(function, shapes(2, 2, 2)) for function, shapes in PRODUCTS.values()]
+    cases += [(scalars_joined, [(2,)])]
     used = set()
     for case in cases:
         function, x = joined(*case)

@@ -11,6 +11,7 @@ import scipy.special
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from gnopt.autodiff.incidents import note_escape, note_suspicion, refusal
+from gnopt.autodiff.inside_scipy import asked_by_sparse_operator
 from gnopt.autodiff.interface.calls import call_function, call_ufunc
 from gnopt.autodiff.interface.registry import FUNCTIONS
 from gnopt.autodiff.interface.shapes import broadcast_to, ravel
@@ -81,6 +82,8 @@ class TracedArray(MutableTracer, NDArrayOperatorsMixin):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """The type that it stands for, so that ``isinstance`` takes the branch that plain values take."""
+        if asked_by_sparse_operator():  # It leaves the work to an operand that is no array.
+            return TracedArray
         return self.dtype.type if self._is_scalar else np.ndarray
 
     def __repr__(self) -> str:
@@ -227,6 +230,8 @@ class TracedArray(MutableTracer, NDArrayOperatorsMixin):
         )
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        if asked_by_sparse_operator():
+            return np.empty((), object)
         if self.dtype.kind not in "fc":
             return self._decided_array(dtype, copy)
         if dtype is not None and np.dtype(dtype).kind != "O":

@@ -12,6 +12,7 @@ from gnopt.autodiff.interface.algebra import COMPOSED_UFUNCS
 from gnopt.autodiff.interface.complex_numbers import COMPLEX_UFUNCS
 from gnopt.autodiff.interface.registry import FUNCTIONS
 from gnopt.autodiff.interface.shapes import operand
+from gnopt.autodiff.interface.sparse_matrices import has_sparse, sparse_operation
 from gnopt.autodiff.tracer import PRIMITIVES, Tracer, concrete, dtype_of, is_complex
 from gnopt.backend import Array, side_by_side
 
@@ -28,6 +29,8 @@ is divided between an array's entries, so that chance alone makes one in about 1
 
 def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Array:
     """Return ``getattr(ufunc, method)(*inputs, **kwargs)``, traced."""
+    if has_sparse(inputs):
+        return sparse_operation(ufunc, method, inputs, kwargs)
     name = ufunc.__name__
     operands = [operand(value) for value in inputs]
     if method == "reduce" and ufunc in _REDUCTIONS:

@@ -8,8 +8,8 @@ import numpy as np
 
 from gnopt.autodiff.incidents import note_escape, note_suspicion
 from gnopt.autodiff.interface import indexing
-from gnopt.autodiff.interface.memory import Memory
 from gnopt.autodiff.interface.calls import call_function
+from gnopt.autodiff.interface.memory import Memory
 from gnopt.autodiff.interface.registry import FUNCTIONS
 from gnopt.autodiff.interface.shapes import broadcast_to, operand
 from gnopt.autodiff.primitives.structure import cast, name_of, real, shape_of
@@ -224,7 +224,7 @@ def _tied(result: MutableTracer, memory: Memory, selection: Any) -> MutableTrace
 
 
 def _is_plain_setting(setting: Any) -> bool:
-    """Return whether this is a shape, axes or the usual order, which no rule would refuse or have to guard."""
+    """Return whether this is a shape, axes or the usual order, which no rule would refuse or guard."""
     if type(setting) is tuple:
         return all(type(part) is int for part in setting)
     return type(setting) is int or (type(setting) is str and setting == "C")
