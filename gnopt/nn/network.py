@@ -4,9 +4,11 @@ import copy
 import importlib
 from collections.abc import Mapping
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 import numpy as np
 
+from gnopt.autodiff.directional import directional_derivative
 from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.primitives.structure import in_dtype
 from gnopt.autodiff.tracer import Tracer, concrete
@@ -19,6 +21,9 @@ from gnopt.nn.inputs import require_inputs_only
 from gnopt.nn.layers import Layer
 from gnopt.nn.preparation import Preparation
 from gnopt.tensors import as_array
+
+_DIRECTIONS: WeakValueDictionary[tuple[Any, ...], Array] = WeakValueDictionary()
+"""The directions that are in use. A trace merges the steps of ∂f/∂x and ∂²f/∂x² only if they share one."""
 
 
 class Network(Layer):
@@ -164,11 +169,12 @@ class Network(Layer):
         x = self._inputs(X)
         if not features:
             return self(x)
-        if x.ndim != 2 or not -x.shape[1] <= features[-1] < x.shape[1]:
-            raise InputError(f"X has shape {x.shape}, so it has no feature {features[-1]} in a matrix")
-        direction = namespace(concrete(x)).zeros(x.shape, x.dtype)
-        direction[:, features[-1]] = 1
-        return jvp(lambda point: self.derivative(point, *features[:-1]), x, direction)[1]
+        for feature in features:
+            if x.ndim != 2 or not -x.shape[1] <= feature < x.shape[1]:
+                raise InputError(f"X has shape {x.shape}, so it has no feature {feature} in a matrix")
+        # In a fixed order, the derivatives of one residual share as many of their steps as they can.
+        directions = [_along_feature(x, feature) for feature in sorted(features)]
+        return directional_derivative(self, x, directions)
 
     def _inputs(self, X: Any) -> Array:
         """Return X checked, as one array in the network's dtype, and on the device if the parameters are."""
@@ -228,3 +234,14 @@ def unit_vector(like: Array, index: int) -> Array:
     vector = namespace(concrete(like)).zeros(like.shape, like.dtype)
     vector[index] = 1
     return vector
+
+
+def _along_feature(x: Array, feature: int) -> Array:
+    """Return a read-only array on the host, shaped like x, with ones in this column and zeros elsewhere."""
+    key = (x.shape, x.dtype, feature)
+    direction = _DIRECTIONS.get(key)
+    if direction is None:
+        direction = np.zeros(x.shape, x.dtype)
+        direction[:, feature] = 1
+        _DIRECTIONS[key] = read_only(direction)
+    return direction

@@ -1,0 +1,48 @@
+"""The model for a dense Jacobian whose SVD would be too slow to take at every point."""
+
+from functools import cached_property
+from typing import Any
+
+from numpy.linalg import norm
+
+from gnopt.backend import Array
+from gnopt.matrices.explicit_jacobians import DenseJacobian, ExplicitJacobian
+from gnopt.optimize.gram import GramSystem, suits_gram
+from gnopt.problems.least_squares.dense_model import DenseModel
+from gnopt.problems.least_squares.large_model import FULL_STEP_DAMPING, is_large
+from gnopt.problems.least_squares.model import FAINT
+from gnopt.problems.least_squares.verdict import is_at_origin
+
+
+def is_large_array(A: ExplicitJacobian) -> bool:
+    """Return whether A is for a ``GramModel``."""
+    return isinstance(A, DenseJacobian) and suits_gram(A.shape)
+
+
+class GramModel(DenseModel):
+    """Its ``slope`` is only a lower bound. The SVD is taken for a verdict alone, where it is affordable."""
+
+    @cached_property
+    def reducible(self) -> float:
+        if self.is_dense:
+            return self._reducible_within(self.normalized)
+        full_step = self._against(self.b, FULL_STEP_DAMPING, self.free)
+        return max(self.steepest(self.norms), float(norm(self.A.apply(full_step))))
+
+    def _examine(self) -> None:
+        self.is_dense = not is_large(self.A)
+        self.slope = self.steepest(self.norms) / (self.size or 1)
+        if is_at_origin(self):  # A root there is known by the true slope.
+            self.slope = self.reducible / (self.size or 1)
+
+        # The rank costs a factorisation, and changes most at the start. So it is found ever more seldom.
+        is_power_of_two = self.trail.points.bit_count() == 1
+        is_rank_due = is_power_of_two and self.trail.best_rank < min(self.A.shape)
+        if self.is_dense and self.free.any() and (is_rank_due or self.trail.best_rank == 0):
+            clear_rank = self._system(self.free).clear_rank(FAINT)
+            self.trail = self.trail._replace(best_rank=max(self.trail.best_rank, clear_rank))
+
+    def _new_system(self, free: Array) -> Any:
+        if free.all():
+            return GramSystem(self.A.values, self._scales)
+        return GramSystem(self.A.values[:, free], self._scales[free])
