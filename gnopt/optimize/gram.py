@@ -12,6 +12,7 @@ then comes from A = QR, and from a QR factorisation of R above √λ·I, whose e
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 from scipy.linalg import blas, lapack
@@ -50,12 +51,18 @@ class GramSystem:
     """Steps for the matrix A with each column divided by its scale."""
 
     def __init__(self, A: Array, scales: Array) -> None:
-        self._A = A * (1 / scales)
+        self._unscaled = A
+        self._factors = 1 / scales
         self._is_wide = A.shape[0] < A.shape[1]
-        # Of A and Aᵀ, the one that has more rows.
-        self._tall = self._A.T if self._is_wide else self._A
+        if self._is_wide:
+            scaled = self._scaled()
+            gram = scaled @ scaled.T
+        else:  # On long data, a scaled copy would double the memory.
+            gram = A.T @ A
+            gram *= self._factors
+            gram *= self._factors[:, None]
         # It is symmetric, so this transpose only gives it LAPACK's layout.
-        self._gram = (self._tall.T @ self._tall).T
+        self._gram = gram.T
         self._squared_norm = float(np.trace(self._gram))
         self._cholesky: tuple[float, Array] | None = None
         self._highest_failure = _LEAST_FOR_CHOLESKY * self._squared_norm
@@ -64,7 +71,7 @@ class GramSystem:
         """Return the v that minimises ‖residual + Av‖² + λ‖v‖²."""
         size = abs(residual).max()
         if size == 0:
-            return np.zeros(self._A.shape[1])
+            return np.zeros(len(self._factors))
         if damping > self._highest_failure:
             # Near a root, the squares that steer refinement could underflow.
             step = self._by_cholesky(residual / size, damping)
@@ -86,7 +93,7 @@ class GramSystem:
         factor = self._factor(damping)
         if factor is None:
             return None
-        A = self._A
+        A = self._unscaled
         v = np.zeros(A.shape[1])
         y = np.zeros(A.shape[0])
         change = np.zeros(A.shape[0])
@@ -98,10 +105,10 @@ class GramSystem:
                 misfit = b + change - damping * y
                 correction = _cholesky_solve(factor, misfit)
                 y += correction
-                v -= correction @ A
+                v -= (correction @ A) * self._factors
                 error = misfit @ misfit
             else:
-                gradient = (b + change) @ A + damping * v
+                gradient = ((b + change) @ A) * self._factors + damping * v
                 correction = _cholesky_solve(factor, gradient)
                 v -= correction
                 error = gradient @ correction
@@ -112,7 +119,7 @@ class GramSystem:
             if refinements > 1 and not error < last_error / 2:
                 return None
             last_error = error
-            change = A @ v
+            change = A @ (self._factors * v)
         return None
 
     def _factor(self, damping: float) -> Array | None:
@@ -127,17 +134,22 @@ class GramSystem:
             self._cholesky = (damping, factor)
         return self._cholesky[1]
 
+    def _scaled(self, order: Literal["K", "C", "F"] = "K") -> Array:
+        return np.multiply(self._unscaled, self._factors, order=order)
+
     @cached_property
     def _orthogonal(self) -> "_OrthogonalSystem":
-        return _OrthogonalSystem(self._tall, self._is_wide)
+        if self._is_wide:
+            return _OrthogonalSystem(self._scaled(order="C").T, is_wide=True)
+        return _OrthogonalSystem(self._scaled(order="F"), is_wide=False)
 
     @cached_property
     def _singular(self) -> SingularSystem:
-        return SingularSystem(self._A)
+        return SingularSystem(self._scaled())
 
 
 class _OrthogonalSystem:
-    """Steps from ``tall`` = QR, where ``tall`` is Aᵀ if A is wide, and otherwise A.
+    """Steps from ``tall`` = QR, where ``tall`` is Aᵀ if A is wide, and otherwise A. It is overwritten.
 
     For each λ, R above √λ·I is factorised as Q′R′. For a tall A, v is the least-squares solution of that
     stack against −(Qᵀb, 0). For a wide A, (Qᵀv, s) is the shortest solution of RᵀQᵀv + √λ·s = −b.
@@ -147,7 +159,9 @@ class _OrthogonalSystem:
         self._is_wide = is_wide
         self._order = tall.shape[1]
         self._block = min(_BLOCK, self._order)
-        self._reflectors, self._coefficients, _ = lapack.dgeqrt(min(4 * _BLOCK, self._order), tall)
+        self._reflectors, self._coefficients, _ = lapack.dgeqrt(
+            min(4 * _BLOCK, self._order), tall, overwrite_a=True
+        )
         self._damping: float | None = None
 
     def against(self, b: Array, damping: float) -> Array:

@@ -6,12 +6,17 @@ from typing import Any
 from numpy.linalg import norm
 
 from gnopt.backend import Array
+from gnopt.kernels.fitting import has_shrunk
 from gnopt.matrices.explicit_jacobians import DenseJacobian, ExplicitJacobian
 from gnopt.optimize.gram import GramSystem, suits_gram
 from gnopt.problems.least_squares.dense_model import DenseModel
-from gnopt.problems.least_squares.large_model import FULL_STEP_DAMPING, is_large
+from gnopt.problems.least_squares.large_model import is_large
 from gnopt.problems.least_squares.model import FAINT
-from gnopt.problems.least_squares.verdict import is_at_origin
+
+# This stands in for no damping, where there is no SVD. It leaves out singular values below about 10⁻¹⁰.
+_SLIGHTEST_DAMPING = 1e-20
+# Once x has shrunk by this factor, it may be nearing a root at the origin, which only the true slope shows.
+_NEAR_ORIGIN = 1e-16
 
 
 def is_large_array(A: ExplicitJacobian) -> bool:
@@ -26,13 +31,13 @@ class GramModel(DenseModel):
     def reducible(self) -> float:
         if self.is_dense:
             return self._reducible_within(self.normalized)
-        full_step = self._against(self.b, FULL_STEP_DAMPING, self.free)
+        full_step = self._against(self.b, _SLIGHTEST_DAMPING, self.free)
         return max(self.steepest(self.norms), float(norm(self.A.apply(full_step))))
 
     def _examine(self) -> None:
         self.is_dense = not is_large(self.A)
         self.slope = self.steepest(self.norms) / (self.size or 1)
-        if is_at_origin(self):  # A root there is known by the true slope.
+        if has_shrunk(self.x, self.trail.start, _NEAR_ORIGIN) and self.trail.start.any():
             self.slope = self.reducible / (self.size or 1)
 
         # The rank costs a factorisation, and changes most at the start. So it is found ever more seldom.

@@ -11,6 +11,7 @@ from gnopt.kernels.fitting import has_leapt_and_faded
 from gnopt.kernels.tall import all_finite
 from gnopt.matrices.explicit_jacobians import ExplicitJacobian
 from gnopt.problems.least_squares.dense_model import DenseModel
+from gnopt.problems.least_squares.gram_model import GramModel, is_large_array
 from gnopt.problems.least_squares.jacobians import Jacobians, Point
 from gnopt.problems.least_squares.large_model import LargeModels, is_large
 from gnopt.problems.least_squares.model import FAINT, LEAP, ResidualModel
@@ -112,6 +113,8 @@ class LeastSquares:
     def _model(self, point: Point, trail: Trail) -> ResidualModel:
         if isinstance(point.A, TallJacobian):
             return TallModel(self, point, trail)
+        if is_large_array(point.A):
+            return GramModel(self, point, trail)
         if is_large(point.A):
             return self._large_models.at(self, point, trail)
         return DenseModel(self, point, trail)
