@@ -3,6 +3,7 @@
 This is the one place where those three differ. ``from_jacobian`` and ``least_squares`` both use it.
 """
 
+import copy
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -24,8 +25,11 @@ _NORM_SAMPLES = 16
 _COLUMNS_AT_ONCE = 64
 """An operator is read in blocks of this many columns, so that one that is not sparse shows it early."""
 
+_CACHED_ENTRIES = 1 << 15
+"""A run of rows with this many entries stays in a core's cache, with its copy."""
+
 _SPARSE_SHARE = 0.05
-"""The share of nonzero entries below which sparse storage and a sparse LU pay."""
+"""The share of nonzero entries below which sparse storage and a sparse factor pay."""
 
 
 class ExplicitJacobian(Jacobian):
@@ -64,13 +68,13 @@ class ExplicitJacobian(Jacobian):
         """Return ``A[:, is_selected]`` for a boolean mask."""
         return type(self)(self.values[:, is_selected])
 
+    @abstractmethod
     def column_norms(self) -> Array:
         """Return the norm of each column; for an operator, an estimate."""
-        return np.sqrt((self.values * self.values).sum(axis=0))
 
+    @abstractmethod
     def term_sizes(self, x: Array, column_norms: Array) -> Array:
         """Return |A|·|x|, the size of the terms in each entry of A·x, which sets its rounding error."""
-        return abs(self.values) @ abs(x)
 
     def to_sparse(self) -> "SparseJacobian | None":
         """Return A in sparse storage, or None as soon as it proves not to be sparse."""
@@ -99,6 +103,14 @@ class DenseJacobian(ExplicitJacobian):
 
     def rows(self, indices: Indices) -> Rows:
         return Rows.from_dense(self.values[indices].astype(self.dtype, copy=False))
+
+    def column_norms(self) -> Array:
+        return np.sqrt(np.einsum("ij,ij->j", self.values, self.values))
+
+    def term_sizes(self, x: Array, column_norms: Array) -> Array:
+        magnitudes = abs(x)
+        runs = batches(self.shape[0], max(1, _CACHED_ENTRIES // self.shape[1]))
+        return np.concatenate([abs(self.values[run]) @ magnitudes for run in runs])
 
     def scaled_rows(self, factors: Array) -> "DenseJacobian":
         return DenseJacobian(factors[:, None] * self.values)
@@ -133,8 +145,17 @@ class SparseJacobian(ExplicitJacobian):
     def astype(self, dtype: Any) -> Self:
         return type(self)(self.values.astype(dtype))
 
+    def column_norms(self) -> Array:
+        squares = with_values(self.values, self.values.data**2)
+        return np.sqrt(squares.T @ np.ones(self.shape[0]))
+
+    def term_sizes(self, x: Array, column_norms: Array) -> Array:
+        return with_values(self.values, abs(self.values.data)) @ abs(x)
+
     def scaled_rows(self, factors: Array) -> "SparseJacobian":
-        return SparseJacobian(scipy.sparse.diags_array(factors) @ self.values)
+        # A product with a diagonal matrix would drop zeros, and so change the pattern.
+        rows = self.values.tocsr()
+        return SparseJacobian(with_values(rows, rows.data * np.repeat(factors, np.diff(rows.indptr))))
 
     def scaled_columns(self, factors: Array) -> "SparseJacobian":
         return SparseJacobian(self.values @ scipy.sparse.diags_array(factors))
@@ -185,6 +206,13 @@ class OperatorJacobian(ExplicitJacobian):
         count = self.shape[1]
         for run in batches(count, _COLUMNS_AT_ONCE):
             yield self.apply(np.eye(count, run.stop - run.start, -run.start))
+
+
+def with_values(pattern: Sparse, values: Array) -> Sparse:
+    """Return the compressed matrix with this pattern and these values. Nothing is copied or checked."""
+    matrix = copy.copy(pattern)
+    matrix.data = values
+    return matrix
 
 
 def as_jacobian(values: Any) -> ExplicitJacobian:

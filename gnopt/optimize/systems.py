@@ -1,30 +1,20 @@
-"""The ways to find a damped Gauss-Newton step, for one A and several λ.
+"""A damped Gauss-Newton step by conjugate gradients on K = AᵀA, for one A and several λ.
 
-The v that minimises ‖r + Av‖² + λ‖v‖² solves (AᵀA + λI)v = −Aᵀr. Forming AᵀA squares the condition number, so
-a small or a sparse A is factorised itself. Any other is left to conjugate gradients.
+The v that minimises ‖r + Av‖² + λ‖v‖² solves (AᵀA + λI)v = −Aᵀr. That squares the condition number, so a
+small A is left to ``singular``, and a sparse one to ``sparse``.
 
-Björck, "Numerical Methods for Least Squares Problems", 1996.
 Nash and Sofer, "Assessing a search direction within a truncated-Newton method", 1990.
 """
 
 import numpy as np
-import scipy.sparse
-from scipy.sparse.csgraph import reverse_cuthill_mckee
-from scipy.sparse.linalg import SuperLU, splu
 
-from gnopt.backend import Array, Sparse
+from gnopt.backend import Array
 from gnopt.matrices.base import Matrix
 from gnopt.optimize.problem import Step
 from gnopt.solvers import cg
 from gnopt.solvers.approximation import Approximation, Settings, peak
 from gnopt.solvers.base import Method, checked_build
 from gnopt.solvers.methods import as_method
-
-_CHEAP_OPERATIONS = 1e10
-"""A sparse factorisation is used if it takes about this many operations or fewer: some seconds."""
-
-_SMALLEST_ROOT = 1e-15
-"""The least √λ. A's columns have norms near 1, so a smaller diagonal would be lost in rounding."""
 
 _LOOSEST_RESIDUAL = 1e-3
 """A relative residual ends the iteration only from here down, since it says little of the decrease left."""
@@ -34,38 +24,6 @@ _FEWEST_ITERATIONS = 3
 
 _MOST_ITERATIONS = 250
 """Beyond this many, a new linearisation is worth more than a better solve."""
-
-
-class SparseSystem:
-    """Through a sparse LU of [[√λI, A], [Aᵀ, −√λI]], whose condition number is A's and not its square."""
-
-    def __init__(self, A: Sparse) -> None:
-        self._A = A
-        self._factor: SuperLU | None = None
-        self._factored_damping: float | None = None
-
-    @staticmethod
-    def is_cheap(A: Sparse) -> bool:
-        """Return whether the LU is cheap in a banded ordering. SuperLU's own ordering seldom does worse."""
-        pattern = scipy.sparse.block_array([[None, A], [A.T, None]], format="csr")
-        new_position = np.argsort(reverse_cuthill_mckee(pattern, symmetric_mode=True))
-        rows, columns = pattern.nonzero()
-        bandwidths = np.zeros(len(new_position))
-        np.maximum.at(bandwidths, new_position[rows], new_position[rows] - new_position[columns])
-        # Eliminating a row takes about the square of its bandwidth.
-        return bool(bandwidths @ bandwidths <= _CHEAP_OPERATIONS)
-
-    def against(self, residual: Array, damping: float) -> Array:
-        """Return the v that minimises ‖residual + Av‖² + λ‖v‖²."""
-        height, width = self._A.shape
-        if self._factor is None or damping != self._factored_damping:
-            root = max(damping**0.5, _SMALLEST_ROOT)
-            upper = [root * scipy.sparse.eye_array(height), self._A]
-            lower = [self._A.T, -root * scipy.sparse.eye_array(width)]
-            self._factor = splu(scipy.sparse.block_array([upper, lower], format="csc"))
-            self._factored_damping = damping
-        solution = self._factor.solve(np.concatenate([-residual, np.zeros(width)]))
-        return solution[height:]
 
 
 class KrylovSystem:

@@ -1,4 +1,4 @@
-"""The model for a Jacobian that is too large for an SVD: sparse, an operator, or a large array."""
+"""The models for a Jacobian that is too large for an SVD. ``sparse_model`` has that for a sparse one."""
 
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from numpy.linalg import norm
 
 from gnopt.backend import Array
-from gnopt.matrices.explicit_jacobians import DenseJacobian, ExplicitJacobian
+from gnopt.matrices.explicit_jacobians import DenseJacobian, ExplicitJacobian, SparseJacobian
+from gnopt.optimize.sparse.system import SparseSolver, canonical
 from gnopt.problems.least_squares.jacobians import Point
 from gnopt.problems.least_squares.model import ResidualModel
+from gnopt.problems.least_squares.sparse_model import SparseModel
 from gnopt.problems.least_squares.steps import large_system
 from gnopt.problems.least_squares.trail import Trail
 
@@ -31,12 +33,20 @@ def is_large(A: ExplicitJacobian) -> bool:
 class LargeModels:
     """Makes the large models of one fit. It outlasts every restart, so it can keep what they share."""
 
+    def __init__(self) -> None:
+        self._solver: SparseSolver | None = None
+
     def at(self, problem: "LeastSquares", point: Point, trail: Trail) -> ResidualModel:
-        return LargeModel(problem, point, trail)
+        if not isinstance(point.A, SparseJacobian):
+            return LargeModel(problem, point, trail)
+        A = canonical(point.A.values)
+        if self._solver is None or not self._solver.has_pattern_of(A):
+            self._solver = SparseSolver(A)
+        return SparseModel(problem, point._replace(A=SparseJacobian(A)), trail, self._solver)
 
 
 class LargeModel(ResidualModel):
-    """Its ``slope`` is only a lower bound, since the true one would cost a solve."""
+    """For an operator or an array. Its ``slope`` is a lower bound, since the true one would cost a solve."""
 
     def __init__(self, problem: "LeastSquares", point: Point, trail: Trail) -> None:
         super().__init__(problem, point, trail)

@@ -1,4 +1,4 @@
-"""The ways to find the v that minimises ‖b + Av‖² + λ‖v‖² when A is too large for an SVD."""
+"""The ways to find the v that minimises ‖b + Av‖² + λ‖v‖² when A is an operator or a large array."""
 
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,8 @@ from scipy.sparse.linalg import LinearOperator, cg
 from gnopt.backend import Array
 from gnopt.matrices.explicit_jacobians import ExplicitJacobian, OperatorJacobian, SparseJacobian
 from gnopt.matrices.from_jacobian import from_jacobian
-from gnopt.optimize.systems import KrylovSystem, SparseSystem
+from gnopt.optimize.sparse.system import SparseSolver, SparseSystem, canonical
+from gnopt.optimize.systems import KrylovSystem
 from gnopt.solvers.approximation import Settings
 
 # Plain conjugate gradients go on for as long as each round of iterations cuts the error by this factor.
@@ -25,9 +26,20 @@ def large_system(A: ExplicitJacobian, looseness: float) -> Any:
     """Return a system with ``against(b, λ)``. ``looseness`` is the share of the decrease that may be left."""
     if isinstance(A, OperatorJacobian):
         return _OperatorSystem(A, looseness)
-    if isinstance(A, SparseJacobian) and SparseSystem.is_cheap(A.values):
-        return SparseSystem(A.values)
     return _PreconditionedSystem(A, looseness)
+
+
+class _EntriesSystem:
+    """By a sparse solver, for the entries that were read from an operator."""
+
+    def __init__(self, A: SparseJacobian, looseness: float) -> None:
+        values = canonical(A.values)
+        self._everywhere = np.ones(A.shape[1], bool)
+        self._system = SparseSystem(SparseSolver(values), values, A.column_norms(), self._everywhere)
+        self._looseness = looseness
+
+    def against(self, b: Array, damping: float) -> Array:
+        return self._system.solve(b, damping * self._everywhere, self._looseness)
 
 
 class _PreconditionedSystem:
@@ -42,7 +54,7 @@ class _PreconditionedSystem:
 
 
 class _OperatorSystem:
-    """By plain conjugate gradients, or where those are slow, by a sparse LU or with a preconditioner.
+    """By plain conjugate gradients, or if those are slow, from its sparse entries or with a preconditioner.
 
     The preconditioners for an operator are of low rank. They suit a network, whose spectrum falls quickly.
     For a discretised equation, whose spectrum is flat, they are worse than none once λ is small.
@@ -90,4 +102,4 @@ class _OperatorSystem:
         entries = self._A.to_sparse() if rows * count <= _MOST_READ_ENTRIES else None
         if entries is None:
             return _PreconditionedSystem(self._A, self._looseness)
-        return large_system(entries, self._looseness)
+        return _EntriesSystem(entries, self._looseness)

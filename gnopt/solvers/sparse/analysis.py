@@ -35,6 +35,9 @@ _SEPARATOR_WORK = 1 / 6
 """Times s³ multiply-adds, for the dense triangle alone. Regular grids take thirty times as many, but the
 search overrates s on an irregular mesh. A low guess wastes an ordering, and a high one many iterations."""
 
+_PLANE_SEPARATOR = 3
+"""Times √p. A five-point mesh has 1, and one with a wider stencil or several unknowns at a node has more."""
+
 
 class Cost(NamedTuple):
     """The bytes of a factor, and its work in the units of ``Costs``."""
@@ -74,9 +77,19 @@ class Analysis:
             self._graph = values[self._others][:, self._others]
 
     @cached_property
+    def separator(self) -> float:
+        """Roughly how many indices it takes to cut the graph in two."""
+        return float(separator_size(*pattern_of(self._graph)) + len(self._hubs))
+
+    @property
+    def is_plane(self) -> bool:
+        """Whether the graph is as easily cut as a plane mesh, so that its fill is moderate at any size."""
+        return self.separator <= _PLANE_SEPARATOR * math.sqrt(self._values.shape[0])
+
+    @property
     def guess(self) -> Cost:
         """The cost of the dense triangle at the factor's end, which for a mesh is less than the whole."""
-        size = float(separator_size(*pattern_of(self._graph)) + len(self._hubs))
+        size = self.separator
         return Cost(ENTRY_BYTES * size**2 / 2, _INDIRECT_COST * _SEPARATOR_WORK * size**3)
 
     @cached_property

@@ -1,0 +1,161 @@
+"""Cholesky factorisations of many matrices with one pattern: dense and banded by LAPACK, sparse by QDLDL.
+
+A matrix is given by its upper triangle in compressed columns, with sorted indices and all of its diagonal.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import qdldl
+from scipy.linalg import lapack
+from scipy.sparse.csgraph import reverse_cuthill_mckee
+
+from gnopt.backend import Array, Indices, Sparse
+from gnopt.matrices.explicit_jacobians import with_values
+from gnopt.optimize.sparse.patterns import major_indices, symmetrized
+from gnopt.solvers.sparse.analysis import Analysis, Tree
+
+_DENSE_SPEED = 16
+"""LAPACK does this many multiply-adds in the time of one on scattered entries."""
+
+_BAND_SPEED = 8
+"""The same in a band of some hundreds."""
+
+_FULL_ENOUGH = 3
+"""A triangle or band with at most this many places for each entry is factorised as it stands."""
+
+_SMALL_WORK = 1e6
+"""A dense factorisation that takes this little is over before a sparse one has found its order."""
+
+_SPARSE_ENTRY_BYTES = 32
+"""QDLDL holds a value and a 64-bit index, and copies both to show its pivots."""
+
+_SPARSE_ENTRY_WORK = 10
+"""QDLDL's work for each entry of the factor, besides the multiply-adds: it walks the elimination tree."""
+
+_SMALL_ORDER = 15_000
+"""Up to this order, counting the fill of a plane graph would take about as long as all its factorisations."""
+
+
+class Cholesky(ABC):
+    """``work`` is that of a factorisation, and ``entries`` are those of the factor."""
+
+    work: float
+    entries: float
+    entry_bytes = 8
+
+    @abstractmethod
+    def factorize(self, values: Array) -> Array | None:
+        """Factorise the matrix with these values. Return the pivots, or None if it is not definite."""
+
+    @abstractmethod
+    def solve(self, b: Array) -> Array:
+        """Return the solution for the matrix that was factorised last."""
+
+
+class DenseCholesky(Cholesky):
+    def __init__(self, triangle: Sparse) -> None:
+        self._triangle = triangle
+        order = triangle.shape[0]
+        self.work = order**3 / 6 / _DENSE_SPEED
+        self.entries = order**2
+
+    def factorize(self, values: Array) -> Array | None:
+        self._factor = with_values(self._triangle, values).toarray(order="F")
+        self._factor, failure = lapack.dpotrf(self._factor, clean=False, overwrite_a=True)
+        return None if failure else self._factor.diagonal() ** 2
+
+    def solve(self, b: Array) -> Array:
+        if not len(b):
+            return b
+        half = lapack.dtrtrs(self._factor, b, trans=True)[0]
+        return lapack.dtrtrs(self._factor, half)[0]
+
+
+class BandedCholesky(Cholesky):
+    """Of the matrix with its indices in this ``ordering``."""
+
+    def __init__(self, triangle: Sparse, ordering: Indices) -> None:
+        order = len(ordering)
+        self._ordering = ordering
+        self._positions = np.empty(order, np.intp)
+        self._positions[ordering] = np.arange(order)
+        rows = self._positions[triangle.indices]
+        columns = self._positions[major_indices(triangle)]
+        distances = abs(rows - columns)
+        self._width = int(distances.max()) + 1
+        self._places = np.minimum(rows, columns) * self._width + distances
+        self.entries = order * self._width
+        self.work = self.entries * (1 + self._width / 2 / _BAND_SPEED)
+
+    def factorize(self, values: Array) -> Array | None:
+        self._factor = np.zeros((len(self._ordering), self._width))
+        self._factor.ravel()[self._places] = values
+        self._factor, failure = lapack.dpbtrf(self._factor.T, lower=True, overwrite_ab=True)
+        return None if failure else self._factor[0] ** 2
+
+    def solve(self, b: Array) -> Array:
+        return lapack.dpbtrs(self._factor, b[self._ordering], lower=True)[0][self._positions]
+
+
+class SparseCholesky(Cholesky):
+    """QDLDL finds its order by approximate minimum degree at the first factorisation, and keeps it.
+
+    ``counts`` are the entries expected in each column of the factor. The first factor corrects them.
+    """
+
+    entry_bytes = _SPARSE_ENTRY_BYTES
+
+    def __init__(self, triangle: Sparse, counts: Array) -> None:
+        self._triangle = triangle
+        self._solver: Any = None
+        self._expect(counts)
+
+    def factorize(self, values: Array) -> Array | None:
+        matrix = with_values(self._triangle, values)
+        if self._solver is not None:
+            self._solver.update(matrix, upper=True)
+        else:
+            try:
+                self._solver = qdldl.Solver(matrix, upper=True)
+            except RuntimeError:  # A pivot is exactly zero.
+                return None
+        # QDLDL goes on past a negative pivot, and an update does not report a zero one.
+        lower, pivots, _ = self._solver.factors()
+        self._expect(np.diff(lower.indptr) + 1)
+        return pivots if (pivots > 0).all() else None
+
+    def solve(self, b: Array) -> Array:
+        return self._solver.solve(b)
+
+    def _expect(self, counts: Array) -> None:
+        self.entries = float(counts.sum())
+        self.work = float(np.square(counts, dtype=float).sum() / 2 + _SPARSE_ENTRY_WORK * self.entries)
+
+
+def choice_of_cholesky(triangle: Sparse, most_bytes: float) -> Iterator[float | Cholesky]:
+    """Yield the least work that a factorisation may take, and then the quickest that fits, if any does.
+
+    The second can take long to find, and a caller who has the first may no longer want it.
+    """
+    order = triangle.shape[0]
+    dense = DenseCholesky(triangle)
+    candidates: list[Cholesky] = [dense]
+    if order:
+        candidates.append(BandedCholesky(triangle, np.arange(order)))
+    is_full = min(dense.entries / 2, candidates[-1].entries) <= _FULL_ENOUGH * triangle.nnz
+    if not is_full and dense.work > _SMALL_WORK:
+        graph = symmetrized(triangle)
+        analysis = Analysis(graph)
+        if order <= _SMALL_ORDER and analysis.is_plane:
+            candidates = [SparseCholesky(triangle, np.diff(triangle.indptr))]
+        elif analysis.guess.nbytes <= most_bytes:
+            yield analysis.separator**3 / 6 / _BAND_SPEED
+            candidates.append(BandedCholesky(triangle, reverse_cuthill_mckee(graph, symmetric_mode=True)))
+            candidates.append(SparseCholesky(triangle, Tree.of(analysis.triangle, most_bytes).counts))
+
+    fitting = [each for each in candidates if each.entries * each.entry_bytes <= most_bytes]
+    if fitting:
+        yield min(fitting, key=lambda each: each.work)

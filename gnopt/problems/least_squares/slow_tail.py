@@ -1,0 +1,59 @@
+"""When a large fit whose cost has levelled off may be called converged, though a full step promises more.
+
+The least cost may lie at infinity. A scene's point whose rays diverge moves away for ever, and the linear
+model, which knows no horizon, goes on promising a decrease that no step delivers. Such parameters *run off*.
+The fit has converged if the cost has levelled off, and a full step of all other parameters promises nothing.
+
+Under a robust loss, or with a large residual, the steps may also shrink only slowly. A fit that has had many
+of them ends once the minimum is within a small share of a standard error.
+"""
+
+from typing import TYPE_CHECKING
+
+from gnopt.backend import Array
+from gnopt.optimize.problem import Verdict
+
+if TYPE_CHECKING:
+    from gnopt.problems.least_squares.sparse_model import SparseModel
+
+KEPT_VALUES = 4
+"""The cost has levelled off if the steps between this many points have lowered it by next to nothing."""
+
+# That is this many times ``tol``, as a share of the cost: by default, a hundred-thousandth.
+_LEVEL = 1e4
+# Once one parameter has run by the first factor, all that have run by the second are taken to run off.
+_FAR = 1000
+_NEAR = 10
+# A fit that converges at a rate of up to 2/3 meets the default ``tol`` within this many points.
+_MANY_POINTS = 50
+_SHARE_OF_STANDARD_ERROR = 0.01
+
+
+def judge_tail(model: "SparseModel") -> Verdict | None:
+    """Return why to end at this model, or None to go on."""
+    share = _LEVEL * model.problem.tol
+    if len(model.values) < KEPT_VALUES or model.values[0] - model.value > share * model.value:
+        return None
+
+    if _have_run(model, _FAR).any():
+        runs_off = _have_run(model, _NEAR)
+        promises_nothing = share**0.5 * model.size
+        if model.reducible_by(model.free & ~runs_off) <= promises_nothing < model.reducible:
+            message = f"the cost has levelled off, while {runs_off.sum():,} parameters run off to infinity"
+            return Verdict(True, message)
+
+    if model.trail.points < _MANY_POINTS:
+        return None
+    # A step v with ‖Av‖ = σ moves the parameters by one standard error, for noise of deviation σ.
+    deviation = model.size / len(model.b) ** 0.5
+    if model.reducible <= min(_SHARE_OF_STANDARD_ERROR * deviation, share * model.size):
+        return Verdict(True, "the steps shrink slowly, but the minimum is within 1% of a standard error")
+    return None
+
+
+def _have_run(model: "SparseModel", factor: float) -> Array:
+    """Mark the parameters that have grown by this factor, and whose columns have shrunk by as much."""
+    trail = model.trail
+    has_grown = abs(model.x) > factor * abs(trail.start)
+    has_not_returned = 2 * abs(model.x) > trail.extents
+    return has_grown & has_not_returned & (factor * model.norms < trail.peak_norms)

@@ -1,0 +1,147 @@
+"""The model for a large sparse Jacobian, where each trial damping costs a factorisation.
+
+So a fit starts without damping, as the soft modes of a chain of poses or of a mesh need, and the damping
+falls after any fair step. A poor step is mended with the factor at hand before it is given up. The mending
+is a second-order correction, as in Fletcher's "Second order corrections for non-differentiable
+optimization", 1982, and then a shorter step along the curve that this gives.
+"""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.linalg import norm
+
+from gnopt.backend import Array
+from gnopt.optimize.problem import Verdict
+from gnopt.optimize.sparse.system import UNDAMPED, SparseSolver, SparseSystem
+from gnopt.problems.least_squares.jacobians import Point
+from gnopt.problems.least_squares.model import ResidualModel
+from gnopt.problems.least_squares.scales import or_one
+from gnopt.problems.least_squares.slow_tail import KEPT_VALUES, judge_tail
+from gnopt.problems.least_squares.trail import Trail
+
+if TYPE_CHECKING:
+    from gnopt.problems.least_squares.problem import LeastSquares
+
+# Small blocks, such as a scene's points, rest on a few rows each. An undamped step can throw some into
+# another valley unseen, while the cost as a whole falls. This first damping is also that of Ceres.
+_DAMPING_OF_BLOCKS = 1e-4
+# Gain ratios. A step below the first is corrected, one below the second is also shortened, and one above the
+# third is lengthened, by up to the longest factor.
+_GOOD_GAIN = 0.75
+_FAIR_GAIN = 0.25
+_AMPLE_GAIN = 1.25
+_LONGEST = 4
+# A gain ratio this near to 1 shows a problem that is linear as far as the steps go.
+_LINEAR_MISS = 1e-3
+# Factors for the damping after a linear step, a fair one, a fair retry and a poor step. Nielsen's rule holds
+# the damping where the gain is a half, and took twice the iterations on a bundle adjustment.
+_CUT_IF_LINEAR = 0.01
+_CUT = 0.2
+_CUT_AFTER_REJECTION = 0.5
+_RISE = 2
+# A damping of the step's own curvature would halve it. A retry gets at least this share of that.
+_SHARE_OF_CURVATURE = 0.3
+# An iterative solve may leave this share of a step's decrease: less as the fit ends, down to the second.
+_LOOSEST_SOLVE = 0.01
+_TIGHTEST_SOLVE = 1e-8
+
+
+class SparseModel(ResidualModel):
+    """Its ``slope`` is only a lower bound, since the true one would cost a solve.
+
+    ``values`` are the latest costs of this descent, and end with this model's.
+    """
+
+    def __init__(self, problem: "LeastSquares", point: Point, trail: Trail, solver: SparseSolver) -> None:
+        super().__init__(problem, point, trail)
+        self.slope = self.steepest(self.norms) / (self.size or 1)
+        self.values = [self.value]
+        self._first_size = self.size or 1
+        if isinstance(problem.latest, SparseModel):
+            self.values = problem.latest.values[1 - KEPT_VALUES :] + self.values
+            self._first_size = problem.latest._first_size
+        self._solver = solver
+        self._tolerance = max(min(_LOOSEST_SOLVE, self.slope, self.size / self._first_size), _TIGHTEST_SOLVE)
+        # These two describe the step that was tried last.
+        self._retry_factor = 0.0
+        self._is_linear = False
+
+    @property
+    def first_damping(self) -> float:
+        rows, count = self.A.shape
+        if rows > count and self._solver.normal.has_blocks:
+            return _DAMPING_OF_BLOCKS
+        return UNDAMPED
+
+    def bent(self, velocity: Array, damping: float) -> Array:
+        """Return the best of a few steps along x + t·v + t²·c, where c cancels the residual's bend."""
+        assert self._moving is not None, "only a step from this point can be bent"
+        change = self.A.apply(velocity)
+        predicted = -float(change @ (self.b + change / 2))
+        self._retry_factor = self._retry_damping(velocity, change) / damping
+        if not predicted > 0:
+            return velocity
+
+        def gain_of(step: Array) -> float:
+            decrease = self.value - self.problem.loss.cost(self.problem.residual.tried(self.moved(step)))
+            return decrease / predicted if np.isfinite(decrease) else -np.inf
+
+        trials = [(gain_of(velocity), velocity)]
+        gain = trials[0][0]
+        self._is_linear = abs(gain - 1) < _LINEAR_MISS
+        if gain > _AMPLE_GAIN:
+            # The model overrates the curvature, as reweighting does. This is the least of the true parabola.
+            longer = velocity / max(2 - gain, 1 / _LONGEST)
+            trials.append((gain_of(longer), longer))
+        elif gain < _GOOD_GAIN:
+            correction = self._correction(velocity, change, damping)
+            trials.append((gain_of(velocity + correction), velocity + correction))
+            if max(gain, trials[-1][0]) < _FAIR_GAIN:
+                shorter = velocity / 2 + correction / 4
+                trials.append((gain_of(shorter), shorter))
+        return max(trials, key=lambda trial: trial[0])[1]
+
+    def damping_factor(self, gain: float, was_rejected: bool) -> float:
+        if gain < _FAIR_GAIN:
+            return max(_RISE, self._retry_factor)
+        if was_rejected:
+            return _CUT_AFTER_REJECTION
+        if self._is_linear:
+            return _CUT_IF_LINEAR
+        return _CUT
+
+    def least_retry_damping(self, velocity: Array) -> float:
+        return self._retry_damping(velocity, self.A.apply(velocity))
+
+    def verdict(self, stuck: bool) -> Verdict | None:
+        return super().verdict(stuck) or judge_tail(self)
+
+    @cached_property
+    def reducible(self) -> float:
+        return max(self.steepest(self.norms), self.reducible_by(self.free))
+
+    def reducible_by(self, free: Array) -> float:
+        """Return the norm of the part of b that a full step of these parameters would remove."""
+        return float(norm(self.A.apply(self._against(self.b, UNDAMPED, free))))
+
+    def _correction(self, velocity: Array, change: Array, damping: float) -> Array:
+        """Return the step that cancels what is not linear in the residual at x + v."""
+        assert self._moving is not None
+        reached = self.problem.residual.tried(self.moved(velocity))
+        return self._against(self.point.weights * (reached - self.point.r) - change, damping, self._moving)
+
+    def _retry_damping(self, velocity: Array, change: Array) -> float:
+        length = norm(self._scales * velocity)
+        return _SHARE_OF_CURVATURE * float(norm(change) / length) ** 2 if 0 < length < np.inf else 0.0
+
+    def _step_scales(self) -> Array:
+        # Scales that lag behind the norms would hold back the points of a scene that move far away.
+        return or_one(self.norms)
+
+    def _new_system(self, free: Array) -> SparseSystem:
+        return SparseSystem(self._solver, self.A.values, self.norms, free)
+
+    def _against(self, residual: Array, damping: float, free: Array) -> Array:
+        return self._system(free).solve(residual, damping * self._scales**2, self._tolerance)
