@@ -115,3 +115,22 @@ class Graph:
         for operand in last_uses.keys() - self.outputs:
             schedule[last_uses[operand]].append(operand)
         return schedule
+
+
+class Structure:
+    """What traces share if one plan serves them all: their operations, and a description of their leaves.
+
+    It holds none of a trace's arrays, and is the key under which a plan is kept.
+    """
+
+    def __init__(self, graph: Graph, leaves: Hashable) -> None:
+        self._parts = (graph.operations, graph.inputs, graph.outputs, graph.guards, leaves)
+        primitives, operands, _, shapes = zip(*graph.operations, strict=True)
+        self._hash = hash((primitives, operands, shapes, leaves))  # The params may not be hashable.
+        self.has_fixed_rules = all(primitive.has_fixed_rule for primitive in set(primitives) - {None})
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Structure) and self._parts == other._parts

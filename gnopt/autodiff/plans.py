@@ -15,7 +15,7 @@ from functools import lru_cache
 import numpy as np
 
 from gnopt.autodiff import singularities
-from gnopt.autodiff.graph import Graph
+from gnopt.autodiff.graph import Graph, Structure
 from gnopt.autodiff.incidents import beyond_doubt
 from gnopt.autodiff.linear import LinearMap, chain_rule, factor_slots, linearize, use_plain_products
 from gnopt.autodiff.tracer import Recording, Tracer, concrete
@@ -43,8 +43,7 @@ def derivative_of(graph: Graph, values: Sequence[Array]) -> LinearMap:
 class _Plan:
     """What the rules make of one structure, at whatever point."""
 
-    def __init__(self, graph: Graph, values: Sequence[Array], leaves: Hashable) -> None:
-        self._structure = (graph.operations, leaves)
+    def __init__(self, graph: Graph, values: Sequence[Array]) -> None:
         self._transposed: Graph | None = None
 
         # The rules see a tracer in place of each array, so what they compute from the arrays is recorded.
@@ -65,9 +64,6 @@ class _Plan:
         # The constants are named by their slots, and each point brings its own.
         placeholders = dict.fromkeys(linear.graph.constants, np.empty(0))
         self._linear = replace(linear, graph=linear.graph.with_constants(placeholders))
-
-    def is_for(self, graph: Graph, leaves: Hashable) -> bool:
-        return self._structure == (graph.operations, leaves)
 
     def derivative_at(self, graph: Graph, values: Sequence[Array]) -> LinearMap | None:
         """Return the derivative, or None at a singular point, which needs the care of ``linearize``."""
@@ -121,7 +117,7 @@ class _History:
 
 
 @lru_cache(maxsize=_KEPT_STRUCTURES)
-def _history(structure_hash: int) -> _History:
+def _history(structure: Structure) -> _History:
     return _History()
 
 
@@ -129,24 +125,19 @@ def _plan_for(graph: Graph, values: Sequence[Array]) -> _Plan | None:
     """Return the plan for this trace's structure, if it has come up often enough and can have one."""
     if len(graph.operations) > _MOST_OPERATIONS or on_device(concrete(values[graph.inputs[0]])):
         return None
-    primitives, operands, _, shapes = zip(*graph.operations, strict=True)
-    if not all(primitive.has_fixed_rule for primitive in set(primitives) - {None}):
+    structure = Structure(graph, _description_of_leaves(graph, values))
+    if not structure.has_fixed_rules:
         return None
-
-    leaves = _description_of_leaves(graph, values)
-    history = _history(hash((primitives, operands, shapes, leaves)))
+    history = _history(structure)
     history.calls += 1
     if history.plan is None and history.calls > _CALLS_WITHOUT_PLAN:
-        history.plan = _Plan(graph, values, leaves)
-    # The hash leaves out the params, and two hashes may agree by chance.
-    if history.plan is None or not history.plan.is_for(graph, leaves):
-        return None
+        history.plan = _Plan(graph, values)
     return history.plan
 
 
 def _description_of_leaves(graph: Graph, values: Sequence[Array]) -> Hashable:
     """Return all that the rules can tell apart besides the operations: numbers, and the types of arrays."""
-    description: list[object] = [*graph.inputs, *graph.outputs, *graph.guards]
+    description: list[object] = []
     for slot in graph.inputs:
         description += type(values[slot]), values[slot].dtype
     for value in graph.constants.values():

@@ -147,6 +147,13 @@ def _zero_wins(product: Callable[[Array, Array], Array], a: Array, b: Array) -> 
     return select(is_spoilt, product(a, b), finite_terms)
 
 
+def point_nearby(x: Array, rng: np.random.Generator) -> Array:
+    """Return a point far enough from x to survive rounding, and near enough to stay on one side of a kink."""
+    xp = namespace(x)
+    steps = xp.where(x == 0, _STEP_FROM_ZERO, abs(x) * np.finfo(x.dtype).eps ** 0.5)
+    return (x + steps * xp.asarray(rng.uniform(0.5, 1, x.shape))).astype(x.dtype)
+
+
 def nearby_values(
     graph: Graph, values: Sequence[Array], inputs: Sequence[int], moving: Collection[int]
 ) -> list[Array]:
@@ -157,11 +164,7 @@ def nearby_values(
     rng = np.random.default_rng(0)
     nearby = list(values)
     for slot in inputs:
-        xp = namespace(values[slot])
-        x = xp.asarray(values[slot])
-        # Far enough to survive rounding, and near enough to stay on the same side of a kink.
-        steps = xp.where(x == 0, _STEP_FROM_ZERO, abs(x) * np.finfo(x.dtype).eps ** 0.5)
-        nearby[slot] = (x + steps * xp.asarray(rng.uniform(0.5, 1, x.shape))).astype(x.dtype)
+        nearby[slot] = point_nearby(namespace(values[slot]).asarray(values[slot]), rng)
     for slot in sorted(moving):
         primitive, operands, params, _ = graph.operations[slot]
         if primitive is not None:

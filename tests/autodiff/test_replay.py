@@ -13,7 +13,8 @@ from tests.autodiff.programs import FOLLOWED, compiled, generate
 
 
 def planned(function, x, dense):
-    return JacobianPlan(*trace(lambda x: np.ravel(function(x)), x), lambda entries: dense)
+    graph, values = trace(lambda x: np.ravel(function(x)), x)
+    return JacobianPlan(graph, values, lambda entries: dense).on_data_of(graph)
 
 
 def assert_replays(function, x, elsewhere):

@@ -11,7 +11,7 @@ derivatives that are not structurally zero.
 - ``plan`` puts the result together as a dense or a sparse matrix.
 """
 
-from gnopt.autodiff.replay.plan import JacobianPlan, Replayed
+from gnopt.autodiff.replay.plan import JacobianPlan, Replay, Replayed, structure_of, with_entries
 from gnopt.autodiff.replay.tape import TooDense
 
-__all__ = ["JacobianPlan", "Replayed", "TooDense"]
+__all__ = ["JacobianPlan", "Replay", "Replayed", "TooDense", "structure_of", "with_entries"]

@@ -30,7 +30,7 @@ from gnopt.autodiff.replay.tangents import (
 )
 from gnopt.autodiff.replay.tape import Node, Tape, joint_shape
 from gnopt.autodiff.tracer import Primitive, Recording, dtype_of
-from gnopt.backend import Array, is_number
+from gnopt.backend import Array
 
 _OWN_DERIVATIVES = LINEAR_MAPS.keys() - {products.matmul, products.solve}
 """Unless they are entrywise, these are linear in all their operands that can have a tangent."""
@@ -41,19 +41,20 @@ lanes for them all then saves a call for each parameter and operation."""
 
 
 def differentiated(
-    tape: Tape, graph: Graph, values: Sequence[Array]
-) -> tuple[Node, Node, Tangent, list[Node]]:
-    """Write a graph of one vector to the tape. Return its input, its output and that one's tangent, and for
-    each guard whether it holds."""
+    tape: Tape, graph: Graph, values: Sequence[Array], leaves: dict[int, Node]
+) -> tuple[Node, Tangent, list[Node]]:
+    """Write a graph of one vector to the tape, given the node of each leaf.
+
+    Return its output, that one's tangent, and for each guard whether it holds.
+    """
     operations = graph.operations
     source = graph.inputs[0]
     (count,) = operations[source].shape
-    x = Node(None, (), (count,))
     if len(operations) > _LONG_GRAPH and count <= MOST_LANES:
         seed = {Columns.of(np.arange(count)): tape.constant(np.eye(count))}
     else:
         seed = {Columns(1, (count,) * (count > 1), np.arange(count, dtype=np.int32).tobytes()): tape.one}
-    nodes = {source: x}
+    nodes = leaves.copy()
     tangents = {source: Tangent((count,), seed)}
     guards = []
 
@@ -63,8 +64,6 @@ def differentiated(
         operation = operations[slot]
         primitive = operation.primitive
         if primitive is None:
-            if slot != source:
-                nodes[slot] = tape.constant(graph.constants[slot])
             continue
         operands = [nodes[operand] for operand in operation.operands]
         if primitive is guard:
@@ -85,7 +84,7 @@ def differentiated(
         if tangent is not None and not tangent.is_zero:
             tangents[slot] = tangent if slot in final_moves else tidied(tape, tangent)
     output = graph.outputs[0]
-    return x, nodes[output], tangents.get(output, Tangent(operations[output].shape, {})), guards
+    return nodes[output], tangents.get(output, Tangent(operations[output].shape, {})), guards
 
 
 def _holds(value: Array, expected: Array) -> bool:
@@ -166,8 +165,7 @@ def _recorded_rule(
     """Return the graph from the output, the operands and the ``moving`` ones' tangents to the output's."""
     recording = Recording()
     traced = [recording.new_input(sample) for sample in samples]
-    # A rule may take a short cut for a number, as that of x² does.
-    output, *operands = [a if type(a) in (int, float) else b for a, b in zip(samples, traced, strict=True)]
+    output, *operands = [2 if _kind(a) == 2 else b for a, b in zip(samples, traced, strict=True)]
     tangents = []
     for is_moving, sample in zip(moving, samples[1:], strict=True):
         no_directions = np.zeros((0, *shape_of(sample)), dtype_of(sample))
@@ -178,8 +176,8 @@ def _recorded_rule(
 
 
 def _kind(sample: Array) -> Hashable:
-    """Return all that an entrywise rule can tell about an operand."""
-    if is_number(sample) and sample == 2:
+    """Return all that an entrywise rule can tell about an operand: its type, or that it is the 2 of x²."""
+    if type(sample) in (int, float) and sample == 2:
         return 2
     return dtype_of(sample).char
 

@@ -1,16 +1,18 @@
 """The plan by which a traced function's value and Jacobian are computed at any point on the same branches."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import scipy.sparse
 
-from gnopt.autodiff.graph import Graph
+from gnopt.autodiff.graph import Graph, Structure
+from gnopt.autodiff.primitives.structure import scatter, take
 from gnopt.autodiff.replay.forward import differentiated
 from gnopt.autodiff.replay.patches import merged
-from gnopt.autodiff.replay.program import Program, in_blocks, is_worth_blocks
+from gnopt.autodiff.replay.program import Program, in_blocks, is_worth_blocks, read_at_every_point
 from gnopt.autodiff.replay.tangents import MOST_LANES, Tangent, as_patches, dense_stack, is_stack_of_columns
 from gnopt.autodiff.replay.tape import Node, Tape
 from gnopt.backend import Array, Sparse
@@ -29,102 +31,134 @@ class Replayed(NamedTuple):
     branches_hold: bool
 
 
+Replay: TypeAlias = Callable[[Array], Replayed]
+"""Off the trace's branches it may raise an error, and anywhere it may meet NumPy's floating-point errors."""
+
+
 class JacobianPlan:
     """For the trace of a function from a vector to a vector, on the host, whose slots hold ``values``.
 
+    It serves every trace with the same ``structure_of``, whatever its data, and holds none of those.
+
     ``is_dense(entries)`` says whether a Jacobian with at most so many nonzero entries is wanted as an array,
-    which is then column-major. Otherwise it is in CSR form, always with the same ``indptr`` and ``indices``.
+    which is then column-major. Otherwise it is in CSR form, with the very index arrays of ``pattern``.
     It may raise ``TooDense``, as the plan itself does, before any large array is made.
     """
 
     def __init__(self, graph: Graph, values: Sequence[Array], is_dense: Callable[[int], bool]) -> None:
         largest = max([math.prod(operation.shape) for operation in graph.operations])
         tape = Tape(max(_LEAST_ROOM, _LANES_OF_ROOM * largest))
+        source = graph.inputs[0]
+        leaves = {slot: tape.constant(graph.constants[slot]) for slot in _structural_slots(graph)}
+        data = {
+            slot: Node(None, (), graph.operations[slot].shape) for slot in graph.constants.keys() - leaves
+        }
+        x = Node(None, (), graph.operations[source].shape, varies=True)
+        self.pattern: Sparse | None = None
         with np.errstate(all="ignore"):
-            x, value, tangent, guards = differentiated(tape, graph, values)
-            self.shape = (math.prod(value.shape), x.shape[0])
-            self.has_branches = bool(guards)
-            self.pattern: Sparse | None = None
-            if not is_dense(tangent.entries):
-                self._replay = self._sparse(tape, x, value, tangent, guards)
-            elif is_stack_of_columns(tangent) and tangent.width == self.shape[1] == len(_parameters(tangent)):
-                self._replay = self._by_columns(tape, x, value, tangent, guards)
-            else:
-                self._replay = self._dense(tape, x, value, tangent, guards)
-
-    def __call__(self, x: Array) -> Replayed:
-        """Replay at x. Off the trace's branches an operation may raise an error, or give a warning."""
-        return self._replay(x)
-
-    def _sparse(self, tape: Tape, x: Node, value: Node, tangent: Tangent, guards: list[Node]) -> Any:
-        self.pattern = pattern = scipy.sparse.csr_array(self.shape, dtype=bool)
-        entries = tape.zero
-        if not tangent.is_zero:
-            patch = merged(tape, as_patches(tangent).patches)
-            entries = patch.partials
-            indptr = np.zeros(self.shape[0] + 1, np.int64)
-            np.cumsum(np.bincount(patch.rows, minlength=self.shape[0]), out=indptr[1:])
-            index_type = scipy.sparse.get_index_dtype(maxval=max(len(patch.rows), *self.shape))
-            arrays = (
-                np.ones(len(patch.rows), bool),
-                patch.columns.astype(index_type),
-                indptr.astype(index_type),
+            value, tangent, guards = differentiated(tape, graph, values, {source: x} | leaves | data)
+            self._shape = (math.prod(value.shape), x.shape[0])
+            self._places: list[Any] = []
+            parts = (
+                self._dense_parts(tape, tangent)
+                if is_dense(tangent.entries)
+                else self._entries(tape, tangent)
             )
-            self.pattern = pattern = scipy.sparse.csr_array(arrays, self.shape)
-        program = Program(tape.nodes, [x], [value, entries, *guards])
-        is_new_each_time = entries.value is None
 
-        def replay(point: Array) -> Replayed:
-            result, data, *holding = program(point)
-            if not is_new_each_time:
-                data = np.full(pattern.nnz, data)
-            return Replayed(result, with_entries(self.pattern, data), all(holding))
+        outputs = [*parts, value, *guards]
+        prepared = read_at_every_point(tape, outputs)
+        self._data_slots = list(data)
+        self._setup = Program(tape.setup, list(data.values()), prepared)
+        self._is_new_at_each_point = parts[0].varies
+        if self._places and is_worth_blocks(self._shape[0]):
+            self._program: Any = in_blocks(
+                tape.nodes, [x, *prepared], guards, [*parts, value], self._shape[0]
+            )
+            self._replay = self._columns_in_blocks
+        else:
+            self._program = Program(tape.nodes, [x, *prepared], outputs)
+            self._replay = self._columns if self._places else self._whole
 
-        return replay
+    def on_data_of(self, graph: Graph) -> Replay:
+        """Return the replay of a trace that has this plan's structure."""
+        with np.errstate(all="ignore"):
+            prepared = self._setup(*[graph.constants[slot] for slot in self._data_slots])
+        return partial(self._replay, prepared)
 
-    def _dense(self, tape: Tape, x: Node, value: Node, tangent: Tangent, guards: list[Node]) -> Any:
+    def _entries(self, tape: Tape, tangent: Tangent) -> list[Node]:
+        """Set the pattern, and return the node of its entries."""
+        if tangent.is_zero:
+            self.pattern = scipy.sparse.csr_array(self._shape, dtype=bool)
+            return [tape.constant(np.zeros(0))]
+        patch = merged(tape, as_patches(tangent).patches)
+        index_type = scipy.sparse.get_index_dtype(maxval=max(len(patch.rows), *self._shape))
+        indptr = np.searchsorted(patch.rows, np.arange(self._shape[0] + 1)).astype(index_type)
+        is_entry = np.ones(len(patch.rows), bool)
+        self.pattern = scipy.sparse.csr_array(
+            (is_entry, patch.columns.astype(index_type), indptr), self._shape
+        )
+        return [patch.partials]
+
+    def _dense_parts(self, tape: Tape, tangent: Tangent) -> list[Node]:
+        """Return the node of Jᵀ; or if each lane is a column, as in a curve fit, those of the lanes."""
+        count = self._shape[1]
+        if tangent.width == count and is_stack_of_columns(tangent):
+            stacks = [columns.array(0).tolist() for columns in tangent.lanes]
+            if len(set().union(*stacks)) == count:
+                # A number indexes several times as quickly as a list.
+                self._places = [stack[0] if len(stack) == 1 else np.array(stack) for stack in stacks]
+                return list(tangent.lanes.values())
         tape.most_entries = math.inf  # The caller has asked for a matrix of this size.
-        transposed = dense_stack(tape, tangent, np.arange(self.shape[1]))
-        program = Program(tape.nodes, [x], [value, transposed, *guards])
+        return [dense_stack(tape, tangent, np.arange(count))]
 
-        def replay(point: Array) -> Replayed:
-            result, columns, *holding = program(point)
-            # A constant belongs to the plan.
-            columns = np.array(columns, np.float64, order="C", copy=transposed.value is not None or None)
-            return Replayed(result, columns.T, all(holding))
+    def _whole(self, prepared: list[Array], x: Array) -> Replayed:
+        entries, value, *guards = self._program(x, *prepared)
+        if not self._is_new_at_each_point or entries.dtype != np.float64:
+            entries = entries.astype(np.float64)
+        if self.pattern is None:
+            return Replayed(value, np.ascontiguousarray(entries).T, all(guards))
+        return Replayed(value, with_entries(self.pattern, entries), all(guards))
 
-        return replay
+    def _columns(self, prepared: list[Array], x: Array) -> Replayed:
+        arrays = self._program(x, *prepared)
+        columns = np.empty(self._shape[::-1])
+        for place, stack in zip(self._places, arrays, strict=False):
+            columns[place] = stack
+        value, *guards = arrays[len(self._places) :]
+        return Replayed(value, columns.T, all(guards))
 
-    def _by_columns(self, tape: Tape, x: Node, value: Node, tangent: Tangent, guards: list[Node]) -> Any:
-        """Each lane is a column of J, as in a curve fit, and is written straight to its place."""
-        rows, count = self.shape
-        places = [_as_index(columns.array(0)) for columns in tangent.lanes]
-        stacks = list(tangent.lanes.values())
-        if not is_worth_blocks(rows):
-            program = Program(tape.nodes, [x], [*stacks, value, *guards])
+    def _columns_in_blocks(self, prepared: list[Array], x: Array) -> Replayed:
+        guards, blocks = self._program(x, *prepared)
+        value = np.empty(self._shape[0])
+        columns = np.empty(self._shape[::-1])
+        for block, arrays in blocks:
+            for place, stack in zip(self._places, arrays, strict=False):
+                columns[place, block] = stack
+            value[block] = arrays[-1]
+        return Replayed(value, columns.T, all(guards))
 
-            def replay(point: Array) -> Replayed:
-                arrays = program(point)
-                columns = np.empty((count, rows))
-                for place, stack in zip(places, arrays, strict=False):
-                    columns[place] = stack
-                return Replayed(arrays[len(places)], columns.T, all(arrays[len(places) + 1 :]))
 
-            return replay
+def structure_of(graph: Graph) -> Structure:
+    """Return all of a trace that its plan depends on."""
+    structural = _structural_slots(graph)
+    description: list[Hashable] = []
+    for slot, value in graph.constants.items():
+        if slot not in structural:
+            description.append(value.dtype)
+        elif isinstance(value, np.ndarray):
+            description += value.dtype, value.tobytes()
+        else:
+            description.append(repr(value))  # As text, since 1 == 1.0 and 0.0 == -0.0.
+    return Structure(graph, tuple(description))
 
-        blocked = in_blocks(tape.nodes, x, guards, [*stacks, value], rows)
 
-        def replay_in_blocks(point: Array) -> Replayed:
-            holding, blocks = blocked(point)
-            result = np.empty(rows)
-            columns = np.empty((count, rows))
-            for block, arrays in blocks:
-                for place, stack in zip(places, arrays, strict=False):
-                    columns[place, block] = stack
-                result[block] = arrays[-1]
-            return Replayed(result, columns.T, all(holding))
-
-        return replay_in_blocks
+def _structural_slots(graph: Graph) -> set[int]:
+    """Return the constants that a plan builds in: Python's numbers, and indices. The others are data."""
+    slots = {slot for slot, value in graph.constants.items() if not hasattr(value, "dtype")}
+    for operation in graph.operations:
+        if operation.primitive in (take, scatter) and operation.operands[1] in graph.constants:
+            slots.add(operation.operands[1])
+    return slots
 
 
 def with_entries(pattern: Sparse, entries: Array) -> Sparse:
@@ -135,12 +169,3 @@ def with_entries(pattern: Sparse, entries: Array) -> Sparse:
     matrix.indptr = pattern.indptr
     matrix.has_canonical_format = True
     return matrix
-
-
-def _parameters(tangent: Tangent) -> set[int]:
-    return {parameter for columns in tangent.lanes for parameter in columns.array(0).tolist()}
-
-
-def _as_index(parameters: Array) -> Any:
-    """Return one parameter as a number, with which indexing is several times as quick."""
-    return int(parameters[0]) if len(parameters) == 1 else parameters

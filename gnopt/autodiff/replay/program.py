@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from gnopt.autodiff.replay.tape import Node
+from gnopt.autodiff.replay.tape import Node, Tape
 from gnopt.backend import Array, batches
 
 _BLOCK = 1 << 14
@@ -55,10 +55,20 @@ class Program:
         return [values[register] for register in self._outputs]
 
 
+def read_at_every_point(tape: Tape, outputs: Sequence[Node]) -> list[Node]:
+    """Return the data, and the results of the tape's setup, from which the rest computes these outputs."""
+    needed = dict.fromkeys(outputs)
+    for node in reversed(tape.nodes):
+        if node in needed:
+            for operand in node.operands:
+                needed[operand] = None
+    return [node for node in needed if not node.varies and node.value is None]
+
+
 def in_blocks(
-    nodes: Sequence[Node], x: Node, whole: Sequence[Node], by_row: Sequence[Node], rows: int
-) -> Callable[[Array], tuple[list[Array], Iterator[tuple[slice, list[Array]]]]]:
-    """Return a function of x that gives the arrays ``whole``, and the arrays ``by_row`` block by block.
+    nodes: Sequence[Node], inputs: Sequence[Node], whole: Sequence[Node], by_row: Sequence[Node], rows: int
+) -> Callable[..., tuple[list[Array], Iterator[tuple[slice, list[Array]]]]]:
+    """Return a function of the inputs that gives the arrays ``whole``, and the arrays ``by_row`` block by block.
 
     The last axis of the latter has ``rows`` entries, or is broadcast. The entrywise calls that lead to them,
     and to nothing else, are run on one block at a time, so that no long array is made.
@@ -79,7 +89,7 @@ def in_blocks(
     blocked.reverse()
     sources = list(needed_by_row.difference(blocked))
     are_long = list(map(is_long, sources))
-    before = Program(nodes, [x], [*sources, *whole])
+    before = Program(nodes, inputs, [*sources, *whole])
     on_block = Program(blocked, sources, by_row)
 
     def blocks(arrays: list[Array]) -> Iterator[tuple[slice, list[Array]]]:
@@ -87,8 +97,8 @@ def in_blocks(
             parts = [a[..., block] if is_cut else a for a, is_cut in zip(arrays, are_long, strict=True)]
             yield block, on_block(*parts)
 
-    def run(point: Array) -> tuple[list[Array], Iterator[tuple[slice, list[Array]]]]:
-        arrays = before(point)
+    def run(*given: Array) -> tuple[list[Array], Iterator[tuple[slice, list[Array]]]]:
+        arrays = before(*given)
         return arrays[len(sources) :], blocks(arrays[: len(sources)])
 
     return run

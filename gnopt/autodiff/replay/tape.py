@@ -1,6 +1,7 @@
 """Calls on arrays, written down to be run later, and simplified as they are written.
 
-A call on constants is made at once, and a call that is repeated is written once. Products with 1 and −1 and
+A call on constants is made at once. One that also reads the function's data, but not x, is set aside, to be
+made once for each set of data. A call that is repeated is written once, and products with 1 and −1 and
 reshapes of reshapes are left out. Whatever no result needs is dropped when the tape becomes a ``Program``.
 """
 
@@ -27,7 +28,7 @@ _OPERATORS: dict[Primitive, Callable[..., Any]] = {
 """On scalars, an operator takes a tenth of the time of its ufunc."""
 
 _LONG = 1 << 17
-"""Arithmetic on constants of this size is done again at each point, to spare the memory of its result."""
+"""Arithmetic on data of this size is done again at each point, to spare the memory of its result."""
 
 _LEAST_FOR_LAYOUT = 1 << 10
 _SHORT_AXIS = 16
@@ -40,9 +41,12 @@ class TooDense(Exception):
 
 
 class Node:
-    """The result of ``function(*operands)``. With no function it is the input, or the constant ``value``."""
+    """The result of ``function(*operands)``. With no function it is x, data, or the constant ``value``.
 
-    __slots__ = ("function", "is_entrywise", "operands", "shape", "value")
+    It ``varies`` if it has to be computed at every point.
+    """
+
+    __slots__ = ("function", "is_entrywise", "operands", "shape", "value", "varies")
 
     def __init__(
         self,
@@ -50,20 +54,26 @@ class Node:
         operands: tuple["Node", ...],
         shape: Shape,
         value: Any = None,
+        varies: bool = False,
         is_entrywise: bool = False,
     ) -> None:
         self.function = function
         self.operands = operands
         self.shape = shape
         self.value = value
+        self.varies = varies
         self.is_entrywise = is_entrywise
 
 
 class Tape:
-    """``nodes`` are the calls so far, in order. No array may have more than ``most_entries``."""
+    """``nodes`` are the calls that vary, in order, and ``setup`` those on data alone.
+
+    No array may have more than ``most_entries``.
+    """
 
     def __init__(self, most_entries: float) -> None:
         self.nodes: list[Node] = []
+        self.setup: list[Node] = []
         self.most_entries = most_entries
         self._known: dict[Hashable, Node] = {}
         self._unreshaped: dict[Node, Node] = {}
@@ -88,22 +98,25 @@ class Tape:
         shape: Shape,
         name: Hashable = None,
         is_entrywise: bool = False,
-        is_foldable: bool = True,
+        varies: bool = False,
     ) -> Node:
         """Return the node of ``function(*operands)``. Functions with the same ``name`` count as the same."""
         key = (name or function, operands)
         node = self._known.get(key)
         if node is not None:
             return node
-        self.require_room(math.prod(shape))
+        if math.prod(shape) > self.most_entries:
+            raise TooDense
+        is_constant = not varies
         for operand in operands:
             if operand.value is None:
-                is_foldable = False
-        if is_foldable:
+                is_constant = False
+                varies = varies or operand.varies
+        if is_constant:
             node = Node(None, (), shape, function(*[operand.value for operand in operands]))
         else:
-            node = Node(function, operands, shape, None, is_entrywise)
-            self.nodes.append(node)
+            node = Node(function, operands, shape, None, varies, is_entrywise)
+            (self.nodes if varies else self.setup).append(node)
         self._known[key] = node
         return node
 
@@ -123,7 +136,7 @@ class Tape:
             function = partial(function, **params)
             name = (primitive, repr(params))
         if not primitive.has_fixed_rule:  # A user's function may read anything, or mix the entries.
-            return self.call(function, tuple(operands), shape, name, is_foldable=False)
+            return self.call(function, tuple(operands), shape, name, varies=True)
         if primitive.elementwise:
             return self.entrywise(function, tuple(operands), shape, name)
         return self.call(function, tuple(operands), shape, name)
@@ -139,10 +152,12 @@ class Tape:
         if shape is None:
             shape = joint_shape(*[operand.shape for operand in operands])
         size = math.prod(shape)
-        if size >= _LEAST_FOR_LAYOUT and shape[-1] < _SHORT_AXIS:
+        if size < _LEAST_FOR_LAYOUT:
+            return self.call(function, operands, shape, name, True)
+        if shape[-1] < _SHORT_AXIS:
             operands = tuple(map(self.laid_out, operands))
-        is_foldable = size < _LONG or function not in _OPERATORS.values()
-        return self.call(function, operands, shape, name, True, is_foldable)
+        is_repeated = size >= _LONG and function in _OPERATORS.values()
+        return self.call(function, operands, shape, name, True, is_repeated)
 
     def laid_out(self, node: Node) -> Node:
         """Return the same array, in the layout on which NumPy is fastest."""
@@ -157,7 +172,7 @@ class Tape:
             return a if b.value == 1 else self.negative(a)
         if type(a.value) in (int, float) and a.value == -1:
             return self.negative(b)
-        return self.entrywise(operator.mul, (a, b))
+        return self.entrywise(operator.mul, (a, b), joint_shape(a.shape, b.shape))
 
     def negative(self, a: Node) -> Node:
         if a.function is operator.neg:

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.linalg import aslinearoperator
 
-from gnopt.autodiff.replay.plan import with_entries
+from gnopt.autodiff.replay import with_entries
 from gnopt.backend import Array, Sparse
 from gnopt.checks import real_array, require_memory
 from gnopt.errors import BudgetError, InputError
@@ -121,6 +121,7 @@ class Jacobians:
             except MemoryError:
                 raise
             except Exception as error:  # It ran on plain arrays, so tracing is what it cannot take.
+                self._traced = TracedJacobians(self._residual)  # Nothing that it has learnt still holds.
                 self.fall_back(f"the residual cannot be traced: {error}")
         return self._differenced(x, r)
 
@@ -140,8 +141,12 @@ class Jacobians:
         return column is not None
 
     def fall_back(self, reason: str) -> None:
-        if self.source is Source.TRACED and self._sparsity is None:
-            self._sparsity = self._traced.pattern
+        if self.source is Source.TRACED:
+            if self._traced.avoid_singular_points():
+                log.info("taking limits at singular points, because %s", reason)
+                return
+            if self._traced.pattern is not None:
+                self._sparsity = self._traced.pattern
         self._traced = TracedJacobians(self._residual)  # This frees the plan.
         self.source = _FALLBACKS[self.source]
         log.info("using %s, because %s", self.source.value, reason)

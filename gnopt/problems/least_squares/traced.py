@@ -1,21 +1,22 @@
 """J from a trace of the residual, which is replayed for as long as it can be trusted.
 
-A replay is trusted if the trace's branches hold, and if it gives the value that the plain function gave. One
-that is not shows a residual that branches on x, keeps state or is random. From then on the residual is traced
-at every point, and the plan serves only for as long as those traces are the same as its own.
+A replay is trusted if the trace's branches hold, and if it gives the value that the plain function gave. It
+does not if the residual keeps state, is random, or reads weights that a callback has changed. The residual is
+then traced again, and a new plan is made only if the new trace has another structure.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
 
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
-from gnopt.autodiff.graph import Graph
+from gnopt.autodiff.graph import Graph, Structure
 from gnopt.autodiff.linear import LinearMap
 from gnopt.autodiff.plans import derivative_of
-from gnopt.autodiff.primitives.guard import guard
-from gnopt.autodiff.replay import JacobianPlan, TooDense
-from gnopt.autodiff.replay.plan import with_entries
+from gnopt.autodiff.replay import JacobianPlan, Replay, TooDense, structure_of, with_entries
+from gnopt.autodiff.singularities import point_nearby
 from gnopt.autodiff.tracer import snapshot, trace
 from gnopt.autodiff.transforms import dense_matrix
 from gnopt.backend import Array, Sparse
@@ -25,6 +26,7 @@ from gnopt.matrices.explicit_jacobians import (
     ExplicitJacobian,
     OperatorJacobian,
     SparseJacobian,
+    as_jacobian,
 )
 from gnopt.problems.least_squares.colouring import Colouring
 from gnopt.problems.least_squares.kept_state import without_leaks
@@ -47,6 +49,15 @@ _SPARSE_SHARE = 0.2
 _ROUNDINGS = 1e3
 """A replay adds in its own order, so may differ from r by this many roundings of its terms."""
 
+_MOST_MISSES = 3
+"""After so many replays in a row that could not be trusted, or plans that served once, no more are tried."""
+
+_KEPT_PLANS = 32
+_MOST_KEPT_ENTRIES = 1 << 20
+_MOST_KEPT_OPERATIONS = 1 << 10
+"""A small fit would spend half of its time on its plan, so plans are kept for later fits. These limit the
+memory that they take: in number, and in the entries of J and the operations of each."""
+
 
 def is_small(rows: int, count: int) -> bool:
     """Return whether a Jacobian of this shape can be held as an array."""
@@ -61,47 +72,65 @@ def is_better_dense(rows: int, count: int, entries: int) -> bool:
 
 
 class TracedJacobians:
-    """Gives J at any point: dense if that is better, sparse if it is sparse, and otherwise as an operator."""
+    """Gives J at any point: dense if that is better, sparse if it is sparse, and otherwise as an operator.
+
+    At a singular point, where the chain rule meets 0·∞, J follows ``autodiff.singularities``. Once that has
+    proved wrong, ``avoid_singular_points`` has the limit from a point nearby taken instead.
+    """
 
     def __init__(self, residual: Residual) -> None:
         self._residual = residual
         self._plan: JacobianPlan | None = None
-        self._planned_graph: Graph | None = None
-        self._is_replayable = True
-        self._is_worth_planning = True
+        self._structure: Structure | None = None
+        self._replay: Replay | None = None
+        self._has_one_pattern = True
+        self._missed_replays = 0
+        self._unused_plans = 0
+        self._is_too_dense = False
+        self._has_met_singular_point = False
+        self._avoids_singular_points = False
 
     @property
     def pattern(self) -> Sparse | None:
         """Where a sparse J can have entries at any point, if the traces so far tell that."""
-        if self._plan is None or self._plan.has_branches or not self._is_replayable:
-            return None
-        return self._plan.pattern
+        return self._plan.pattern if self._plan is not None and self._has_one_pattern else None
 
     def at(self, x: Array, r: Array) -> ExplicitJacobian:
-        if self._plan is not None and self._is_replayable:
-            J = self._replayed(self._plan, x, r)
+        if self._replay is not None and self._missed_replays < _MOST_MISSES:
+            J = self._replayed(self._replay, x, r)
             if J is not None:
+                self._missed_replays = 0
+                self._unused_plans = 0
                 return self._finite(J, x)
-            self._is_replayable = False
+            self._missed_replays += 1
 
+        self._replay = None
         graph, values = self._trace(x)
-        if values[graph.outputs[0]].shape != r.shape or not np.isfinite(values[graph.outputs[0]]).all():
+        if graph.operations[graph.outputs[0]].shape != r.shape:
             raise TracingError("it gives other values when it is traced")
-        if self._planned_graph is None or not _are_the_same(graph, self._planned_graph):
-            self._make_plan(graph, values, (len(r), len(x)))
+        self._find_plan(graph, values, (len(r), len(x)))
         if self._plan is None:
             return _without_plan(graph, values)
         del values  # On long data they take more memory than J.
-        return self._finite(self._plan(x).jacobian, x)
+        self._replay = self._plan.on_data_of(graph)
+        value, J, _ = self._replay(x)
+        _require_finite(value)
+        return self._finite(J, x)
+
+    def avoid_singular_points(self) -> bool:
+        """Return whether that is news, and could make a difference."""
+        is_news = self._has_met_singular_point and not self._avoids_singular_points
+        self._avoids_singular_points = True
+        return is_news
 
     def _trace(self, x: Array) -> tuple[Graph, list[Array]]:
         with without_leaks(self._residual.function):
             return trace(self._residual.traceable, snapshot(x))
 
-    def _replayed(self, plan: JacobianPlan, x: Array, r: Array) -> Array | Sparse | None:
-        """Return J from the plan, or None if the function does something else at this point."""
+    def _replayed(self, replay: Replay, x: Array, r: Array) -> Array | Sparse | None:
+        """Return J from a replay, or None if the function does something else at this point."""
         try:
-            value, J, branches_hold = plan(x)
+            value, J, branches_hold = replay(x)
         except MemoryError:
             raise
         except Exception:  # The branch that was traced may not be defined here.
@@ -110,51 +139,101 @@ class TracedJacobians:
             return None
         if not np.count_nonzero(value != r):
             return J
-        term_sizes = np.nan_to_num(abs(J) @ abs(x), posinf=0) + abs(r)
-        tolerance = _ROUNDINGS * self._residual.rounding
-        return J if (abs(value - r) <= tolerance * (term_sizes + np.median(term_sizes))).all() else None
+        mismatch = norm(value - r) / (_ROUNDINGS * self._residual.rounding)
+        if mismatch <= norm(r):
+            return J
+        # Near a root, r is far smaller than the terms that it is the sum of.
+        effects = np.sqrt(as_jacobian(J).gram_diagonal()) * abs(x)
+        return J if mismatch <= norm(effects[np.isfinite(effects)]) else None
 
-    def _make_plan(self, graph: Graph, values: Sequence[Array], shape: tuple[int, int]) -> None:
-        def is_dense(entries: int) -> bool:
-            if is_better_dense(*shape, entries):
-                return True
-            if entries > _SPARSE_SHARE * shape[0] * shape[1]:
-                raise TooDense
-            return False
-
-        old = self._plan
+    def _find_plan(self, graph: Graph, values: Sequence[Array], shape: tuple[int, int]) -> None:
+        """Set the plan for a fresh trace, or None if it is better without."""
+        if self._is_too_dense:
+            return
+        structure = structure_of(graph)
+        self._has_one_pattern &= self._structure is None and not graph.guards
+        if structure == self._structure:
+            return
+        self._structure = structure
+        old_pattern = None if self._plan is None else self._plan.pattern
         self._plan = None
-        self._planned_graph = None
         # Only a sparse J repays a plan that is used once.
-        if old is not None and old.pattern is None:
-            self._is_worth_planning = False
-        if not self._is_worth_planning:
+        if old_pattern is None and self._unused_plans >= _MOST_MISSES:
             return
+        self._unused_plans += 1
         try:
-            self._plan = JacobianPlan(graph, values, is_dense)
+            self._plan = _plan_for(structure, graph, values, shape)
         except TooDense:
-            self._is_worth_planning = False
+            self._is_too_dense = True
             return
-        self._planned_graph = graph
-        if old is not None and _are_the_same_pattern(old.pattern, self._plan.pattern):
-            self._plan.pattern = old.pattern
+        if _are_the_same_pattern(old_pattern, self._plan.pattern):
+            self._plan.pattern = old_pattern
 
     def _finite(self, J: Array | Sparse, x: Array) -> ExplicitJacobian:
-        """Return J, with the care of ``linearize`` for the entries in which a replay has met 0·∞."""
-        if isinstance(J, np.ndarray):
-            return DenseJacobian(J) if _is_finite(J.T) else _without_plan(*self._trace(x))
-        if _is_finite(J.data):
-            return SparseJacobian(J)
-        linear = derivative_of(*self._trace(x))
-        lengths = np.diff(J.indptr)
-        is_singular_row = ~np.isfinite(with_entries(J, abs(J.data)) @ np.ones(len(x)))
-        singular_rows = np.flatnonzero(is_singular_row)
-
-        def group_entries(is_member: Array, rows: Array, _: Array) -> Array:
-            return linear.push_forward(is_member[None].astype(np.float64))[0, singular_rows[rows]]
-
-        J.data[np.repeat(is_singular_row, lengths)] = Colouring(J[singular_rows]).entries(group_entries)
+        """Return J from a replay, with the entries mended in which that has met 0·∞."""
+        is_dense = isinstance(J, np.ndarray)
+        entries = J.T if is_dense else J.data
+        if _is_finite(entries):
+            return DenseJacobian(J) if is_dense else SparseJacobian(J)
+        self._has_met_singular_point = True
+        if self._avoids_singular_points:
+            assert self._replay is not None
+            _, nearby, branches_hold = self._replay(point_nearby(x, np.random.default_rng(0)))
+            limits = nearby.T if is_dense else nearby.data
+            if branches_hold and _is_finite(limits):
+                np.copyto(entries, limits, where=~np.isfinite(entries))
+                return as_jacobian(J)
+        if is_dense:
+            return _without_plan(*self._trace(x))
+        _mend_singular_rows(J, derivative_of(*self._trace(x)))
         return SparseJacobian(J)
+
+
+@dataclass
+class _KeptPlan:
+    plan: JacobianPlan | None = None
+
+
+@lru_cache(maxsize=_KEPT_PLANS)
+def _kept_plan(structure: Structure) -> _KeptPlan:
+    return _KeptPlan()
+
+
+def _plan_for(
+    structure: Structure, graph: Graph, values: Sequence[Array], shape: tuple[int, int]
+) -> JacobianPlan:
+    rows, count = shape
+    is_light = rows * count <= _MOST_KEPT_ENTRIES and len(graph.operations) <= _MOST_KEPT_OPERATIONS
+    # A user's primitive may hold anything alive.
+    is_kept = is_light and count <= _FEW_COLUMNS and structure.has_fixed_rules
+    kept = _kept_plan(structure) if is_kept else _KeptPlan()
+    if kept.plan is None:
+        kept.plan = JacobianPlan(graph, values, partial(_is_dense_and_not_sparse, rows, count))
+    return kept.plan
+
+
+def _is_dense_and_not_sparse(rows: int, count: int, entries: int) -> bool:
+    """Return whether J is to be dense rather than sparse. Raise ``TooDense`` if it can be neither."""
+    is_dense = is_better_dense(rows, count, entries)
+    if not is_dense and entries > _SPARSE_SHARE * rows * count:
+        raise TooDense
+    return is_dense
+
+
+def _mend_singular_rows(J: Sparse, linear: LinearMap) -> None:
+    """Compute again, from a derivative that takes care of 0·∞, the rows of J that are not finite."""
+    is_singular = ~np.isfinite(with_entries(J, abs(J.data)) @ np.ones(J.shape[1]))
+    singular_rows = np.flatnonzero(is_singular)
+
+    def group_entries(is_member: Array, rows: Array, _: Array) -> Array:
+        return linear.push_forward(is_member[None].astype(np.float64))[0, singular_rows[rows]]
+
+    J.data[np.repeat(is_singular, np.diff(J.indptr))] = Colouring(J[singular_rows]).entries(group_entries)
+
+
+def _require_finite(value: Array) -> None:
+    if not np.isfinite(value).all():
+        raise TracingError("it gives other values when it is traced")
 
 
 def _is_finite(entries: Array) -> bool:
@@ -165,21 +244,11 @@ def _is_finite(entries: Array) -> bool:
 def _without_plan(graph: Graph, values: Sequence[Array]) -> ExplicitJacobian:
     x = values[graph.inputs[0]]
     value = values[graph.outputs[0]]
+    _require_finite(value)
     linear = derivative_of(graph, values)
     if is_small(len(value), len(x)):
         return DenseJacobian(np.asfortranarray(dense_matrix(linear, x, value), np.float64))
     return OperatorJacobian(_TracedOperator(linear, (len(value), len(x))))
-
-
-def _are_the_same(graph: Graph, other: Graph) -> bool:
-    """Return whether two traces differ at most in what their guards expect."""
-    if graph.operations != other.operations or graph.outputs != other.outputs:
-        return False
-    used = {slot for step in graph.operations if step.primitive is not guard for slot in step.operands}
-    for slot in used.union(graph.outputs).intersection(graph.constants):
-        if not np.array_equal(graph.constants[slot], other.constants.get(slot), equal_nan=True):
-            return False
-    return True
 
 
 def _are_the_same_pattern(a: Sparse | None, b: Sparse | None) -> bool:
