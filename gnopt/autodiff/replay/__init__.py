@@ -9,6 +9,7 @@ derivatives that are not structurally zero.
 - ``linear_maps`` says what each linear primitive does to such a tangent.
 - ``forward`` reduces every other primitive to those, by its own derivative rule.
 - ``plan`` puts the result together as a dense or a sparse matrix.
+- ``forgetting`` keeps the trace itself small on long data.
 """
 
 from gnopt.autodiff.replay.plan import JacobianPlan, Replay, Replayed, structure_of, with_entries

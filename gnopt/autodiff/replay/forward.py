@@ -4,6 +4,7 @@ A primitive's own rule is recorded on tangents with no directions. In that recor
 tangent is a factor, and goes to the tape. The rest is linear, and goes through ``linear_maps``.
 """
 
+import math
 from collections.abc import Hashable, Sequence
 from functools import lru_cache, partial
 from typing import Any
@@ -13,10 +14,11 @@ import numpy as np
 from gnopt.autodiff.graph import Graph, Operation
 from gnopt.autodiff.incidents import beyond_doubt
 from gnopt.autodiff.primitives import products, structure
+from gnopt.autodiff.primitives.determinant import determinant
 from gnopt.autodiff.primitives.guard import guard
-from gnopt.autodiff.primitives.structure import shape_of
-from gnopt.autodiff.replay.lanes import Columns
-from gnopt.autodiff.replay.linear_maps import LINEAR_MAPS, broadcast_to, on_dense_stacks
+from gnopt.autodiff.primitives.structure import Shape, shape_of
+from gnopt.autodiff.replay.lanes import Columns, padded
+from gnopt.autodiff.replay.linear_maps import LINEAR_MAPS, broadcast_to, on_dense_stacks, summed
 from gnopt.autodiff.replay.tangents import (
     DENSE_SHARE,
     MOST_LANES,
@@ -34,6 +36,9 @@ from gnopt.backend import Array
 
 _OWN_DERIVATIVES = LINEAR_MAPS.keys() - {products.matmul, products.solve}
 """Unless they are entrywise, these are linear in all their operands that can have a tangent."""
+
+_INEXACT = set(np.typecodes["AllFloat"])
+"""Truth values and integers have no tangents."""
 
 _LONG_GRAPH = 500
 """In a graph of more operations, nearly every value soon depends on each of a few parameters. One stack of
@@ -57,30 +62,44 @@ def differentiated(
     nodes = leaves.copy()
     tangents = {source: Tangent((count,), seed)}
     guards = []
+    kinds = list(map(_kind, values))
 
     differentiable = graph.live_slots(graph.outputs)
     final_moves = _final_moves(graph) if count > MOST_LANES else set()
-    for slot in sorted(differentiable | graph.live_slots(graph.guards) if graph.guards else differentiable):
+    for slot in sorted(differentiable | graph.live_slots(graph.guards)):
         operation = operations[slot]
-        primitive = operation.primitive
+        primitive, operands, params, shape = operation
         if primitive is None:
             continue
-        operands = [nodes[operand] for operand in operation.operands]
+        arguments = [nodes[operand] for operand in operands]
         if primitive is guard:
-            guards.append(tape.call(_holds, tuple(operands), ()))
-            nodes[slot] = operands[0]
+            guards.append(tape.call(_holds, tuple(arguments), ()))
+            nodes[slot] = arguments[0]
             continue
-        nodes[slot] = tape.apply(primitive, operands, operation.params, operation.shape)
+        node = nodes[slot] = tape.apply(primitive, arguments, params, shape)
 
-        incoming = [tangents.get(operand) for operand in operation.operands]
-        if slot not in differentiable or not any(incoming) or 0 in operation.shape:
-            continue
-        if dtype_of(values[slot]).kind not in "fc":
+        incoming = [tangents.get(operand) for operand in operands]
+        if slot not in differentiable or not any(incoming) or 0 in shape or kinds[slot] not in _INEXACT:
             continue
         if slot in final_moves:
             incoming = [tangent and _for_final_move(tangent, count) for tangent in incoming]
-        samples = [values[slot], *[values[operand] for operand in operation.operands]]
-        tangent = _tangent(tape, operation, incoming, [nodes[slot], *operands], samples)
+        if primitive.elementwise:
+            incoming = [tangent and broadcast_to(tape, tangent, shape) for tangent in incoming]
+        moving = tuple([tangent is not None for tangent in incoming])
+
+        tangent: Tangent | None
+        if not primitive.has_fixed_rule:
+            tangent = _by_rule_at_each_point(tape, operation, incoming, [node, *arguments])
+        elif primitive.elementwise:
+            own_kinds = tuple([kinds[own] for own in (slot, *operands)])
+            rule = _entrywise_rule(primitive, tuple(params.items()), moving, own_kinds)
+            tangent = _followed(tape, rule, [node, *arguments, *filter(None, incoming)], shape)
+        elif primitive in _OWN_DERIVATIVES:
+            mixed = [tangent or argument for tangent, argument in zip(incoming, arguments, strict=True)]
+            tangent = LINEAR_MAPS[primitive](tape, operation, *mixed)
+        else:
+            rule = _recorded_rule(primitive, params, moving, [values[own] for own in (slot, *operands)])
+            tangent = _followed(tape, rule, [node, *arguments, *filter(None, incoming)])
         if tangent is not None and not tangent.is_zero:
             tangents[slot] = tangent if slot in final_moves else tidied(tape, tangent)
     output = graph.outputs[0]
@@ -109,53 +128,32 @@ def _for_final_move(tangent: Tangent, count: int) -> Tangent:
     return as_patches(tangent) if tangent.width < DENSE_SHARE * count else tangent
 
 
-def _tangent(
-    tape: Tape, operation: Operation, incoming: list[Any], nodes: list[Node], samples: list[Array]
+def _followed(
+    tape: Tape, rule: Graph, inputs: list[Any], entrywise_shape: Shape | None = None
 ) -> Tangent | None:
-    """Return the tangent of an operation. ``nodes`` and ``samples`` are of its output and operands."""
-    primitive = operation.primitive
-    assert primitive is not None
-    if not primitive.elementwise and primitive in _OWN_DERIVATIVES:
-        operands = [tangent or node for tangent, node in zip(incoming, nodes[1:], strict=True)]
-        return LINEAR_MAPS[primitive](tape, operation, *operands)
-    if primitive.elementwise:
-        incoming = [tangent and broadcast_to(tape, tangent, operation.shape) for tangent in incoming]
-    if not primitive.has_fixed_rule:
-        return _by_rule_at_each_point(tape, operation, incoming, nodes)
+    """Return what a recorded rule makes of nodes and tangents.
 
-    moving = tuple([tangent is not None for tangent in incoming])
-    if primitive.elementwise:
-        kinds = tuple(map(_kind, samples))
-        rule = _entrywise_rule(primitive, tuple(operation.params.items()), moving, kinds)
-    else:
-        rule = _recorded_rule(primitive, operation.params, moving, samples)
-    return _followed(tape, rule, [*nodes, *filter(None, incoming)], is_entrywise=primitive.elementwise)
-
-
-def _followed(tape: Tape, rule: Graph, inputs: list[Any], is_entrywise: bool) -> Tangent | None:
-    """Return what a recorded rule makes of nodes and tangents."""
-    found: list[Any] = [None] * len(rule.operations)
-    for slot, given in zip(rule.inputs, inputs, strict=True):
-        found[slot] = given
-    for slot, value in rule.constants.items():
-        found[slot] = tape.constant(value)
-    for slot, operation in enumerate(rule.operations):
-        primitive = operation.primitive
+    An entrywise rule was recorded on scalars, and is given the shape that its tangents have here.
+    """
+    found = inputs.copy()  # A rule's inputs are its first slots.
+    for slot in range(len(inputs), len(rule.operations)):
+        primitive, operands, params, shape = rule.operations[slot]
         if primitive is None:
+            found.append(tape.constant(rule.constants[slot]))
             continue
-        operands = [found[operand] for operand in operation.operands]
-        tangent = next((operand for operand in operands if type(operand) is Tangent), None)
-        if tangent is None:
-            # An entrywise rule was recorded on scalars, so its shapes are those that its operands have here.
-            shape = joint_shape(*[node.shape for node in operands]) if is_entrywise else operation.shape
-            found[slot] = tape.apply(primitive, operands, operation.params, shape)
+        arguments = [found[operand] for operand in operands]
+        tangents = [argument for argument in arguments if type(argument) is Tangent]
+        if not tangents:
+            if entrywise_shape is not None:
+                shape = joint_shape(*[node.shape for node in arguments])
+            found.append(tape.apply(primitive, arguments, params, shape))
             continue
-        shape = tangent.shape if is_entrywise else operation.shape[1:]
-        if 0 in shape or all(operand.is_zero for operand in operands if type(operand) is Tangent):
-            found[slot] = Tangent(shape, {})
+        shape = shape[1:] if entrywise_shape is None else entrywise_shape
+        if 0 in shape or all(tangent.is_zero for tangent in tangents):
+            found.append(Tangent(shape, {}))
         else:
             linear_map = LINEAR_MAPS.get(primitive, on_dense_stacks)
-            found[slot] = linear_map(tape, Operation(primitive, (), operation.params, shape), *operands)
+            found.append(linear_map(tape, Operation(primitive, (), params, shape), *arguments))
     return found[rule.outputs[0]] if rule.outputs else None
 
 
@@ -203,6 +201,11 @@ def _by_rule_at_each_point(
             slope = tape.call(partial(_slope, operation, position), tuple(nodes), operation.shape)
             result = added(tape, result, combined(tape, incoming[position], slope, tape.multiply))
         return result
+    if operation.primitive is determinant and math.prod(operation.shape) > incoming[0].shape[-1] ** 2:
+        # Each determinant of a long stack depends on its own matrix alone.
+        slopes = tape.call(partial(_slopes_of_stack, operation), tuple(nodes), incoming[0].shape)
+        terms = combined(tape, incoming[0], slopes, tape.multiply)
+        return summed(tape, summed(tape, terms, -1), -2)
     parameters = parameters_of(*filter(None, incoming))
     stacks = [dense_stack(tape, incoming[position], parameters) for position in moving]
     shape = (len(parameters), *operation.shape)
@@ -213,6 +216,14 @@ def _by_rule_at_each_point(
 def _slope(operation: Operation, position: int, output: Array, *operands: Array) -> Array:
     unit = np.ones((1, *operation.shape), dtype_of(output))
     return _pushed(operation, [position], unit, output, *operands)[0]
+
+
+def _slopes_of_stack(operation: Operation, output: Array, matrices: Array) -> Array:
+    """Return the derivative of a function of each matrix by each of its entries."""
+    entries = math.prod(matrices.shape[-2:])
+    units = np.eye(entries).reshape(entries, *padded(matrices.shape[-2:], matrices.ndim))
+    slopes = _pushed(operation, [0], np.broadcast_to(units, (entries, *matrices.shape)), output, matrices)
+    return np.moveaxis(slopes, 0, -1).reshape(matrices.shape)
 
 
 def _pushed(operation: Operation, moving: list[int], *arrays: Array) -> Array:

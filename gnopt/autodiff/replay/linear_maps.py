@@ -44,8 +44,9 @@ _SHORT_SUM = 8
 """The terms of a sum up to this length become lanes of their own, which can merge with others. Those of a
 longer one are stacked."""
 
-_SMALL_MATRIX = 16
-"""A stack of systems up to this order is solved by its inverses, which keeps the systems apart."""
+_SMALL_MATRIX = 64
+"""A map of each row, or each matrix, of a stack is formed as a matrix up to this order. That keeps the
+stack's members apart, at the cost of as many lanes."""
 
 
 def on_dense_stacks(tape: Tape, operation: Operation, *operands: Any) -> Tangent:
@@ -193,6 +194,20 @@ def extracted(tape: Tape, tangent: Tangent, ranges: Ranges, shape: Shape) -> Tan
             partials = tape.extract(partials, own_ranges, own_shape)
         add_lane(tape, lanes, columns, partials)
     return Tangent(shape, lanes, _moved_patches(tape, tangent, lambda rows: rows[slices(ranges)]))
+
+
+def _entry(tape: Tape, operation: Operation, tangent: Tangent) -> Tangent:
+    index = operation.params["index"]
+    if len(tangent.shape) == 1 and not tangent.patches and list(tangent.lanes.values()) == [tape.one]:
+        # The usual case, ``p[k]``, in a tenth of the time.
+        (columns,) = tangent.lanes
+        if columns.width == 1 and columns.shape:
+            parameter = columns.array(1)[0, index[0]]
+            return Tangent((), {} if parameter == ABSENT else {Columns(1, (), parameter.tobytes()): tape.one})
+    ranges = tuple((position, position + 1, 1) for position in index)
+    return reshaped(
+        tape, extracted(tape, tangent, ranges, operation.shape + (1,) * len(index)), operation.shape
+    )
 
 
 def _take(tape: Tape, operation: Operation, tangent: Tangent, indices: Node) -> Tangent:
@@ -343,23 +358,28 @@ def _assemble(tape: Tape, operation: Operation, *operands: Any) -> Tangent:
     return assembled(tape, operation.shape, [pair for pair in pairs if isinstance(pair[0], Tangent)])
 
 
-def _cumsum(tape: Tape, operation: Operation, tangent: Tangent) -> Tangent:
-    """A running sum is the product with a triangle of ones, but that is formed only for a short axis."""
-    axis = operation.params["axis"]
-    length = tangent.shape[axis]
-    if length > _SMALL_MATRIX or length == math.prod(tangent.shape):
-        return _along_axis(tape, operation, tangent, axis)
-    before = math.prod(tangent.shape[:axis])
-    triangle = np.tri(length).T if operation.params["reverse"] else np.tri(length)
-    matrices = reshaped(tape, tangent, (before, length, math.prod(tangent.shape) // before // length))
-    return reshaped(tape, matrix_product(tape, tape.constant(triangle), matrices), tangent.shape)
+def _vector(tape: Tape, operation: Operation, *scalars: Any) -> Tangent:
+    pieces: list[tuple[Tangent, Ranges]] = []
+    for position, scalar in enumerate(scalars):
+        if isinstance(scalar, Tangent):
+            pieces.append((reshaped(tape, scalar, (*scalar.shape, 1)), ((position, position + 1, 1),)))
+    return assembled(tape, operation.shape, pieces)
 
 
-def _along_axis(tape: Tape, operation: Operation, tangent: Tangent, axis: int = -1) -> Tangent:
+def _along_axis(tape: Tape, operation: Operation, tangent: Tangent) -> Tangent:
     """Apply a primitive that mixes the entries along one axis, and keeps those along the others apart."""
     assert operation.primitive is not None
+    axis = operation.params.get("axis", -1)
+    length = tangent.shape[axis]
     if tangent.patches or any(columns.vary_along(axis) for columns in tangent.lanes):
-        return on_dense_stacks(tape, operation, tangent)
+        if length > _SMALL_MATRIX or length == math.prod(tangent.shape):
+            return on_dense_stacks(tape, operation, tangent)
+        # Along a short axis it is the product with its matrix, whose columns are the images of unit vectors.
+        units = np.eye(length).reshape(length, length, *(1,) * (-axis - 1))
+        matrix = operation.primitive(units, **operation.params).reshape(length, length).T
+        before = math.prod(tangent.shape[:axis])
+        stack = reshaped(tape, tangent, (before, length, math.prod(tangent.shape) // before // length))
+        return reshaped(tape, matrix_product(tape, tape.constant(matrix), stack), tangent.shape)
     lanes = {}
     for columns, partials in tangent.lanes.items():
         whole = tape.broadcast(partials, (columns.width, *tangent.shape))
@@ -434,11 +454,13 @@ LINEAR_MAPS: dict[Primitive, Callable[..., Tangent]] = {
     structure.reshape: lambda tape, operation, tangent: reshaped(tape, tangent, operation.shape),
     structure.permute: _permute,
     structure.extract: lambda tape, op, tangent: extracted(tape, tangent, op.params["ranges"], op.shape),
+    structure.entry: _entry,
     structure.take: _take,
     structure.total: _total,
     structure.scatter: _scatter,
     structure.assemble: _assemble,
-    structure.cumsum: _cumsum,
+    structure.vector: _vector,
+    structure.cumsum: _along_axis,
     fourier: _along_axis,
     products.matmul: lambda tape, operation, a, b: matrix_product(tape, a, b),
     products.solve: _solve,

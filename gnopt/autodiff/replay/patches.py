@@ -7,13 +7,13 @@ scatter or beside a dense row. Moving a patch costs nothing at a replay, since o
 import math
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from gnopt.autodiff.primitives.structure import Shape, scatter
 from gnopt.autodiff.replay.lanes import ABSENT
-from gnopt.autodiff.replay.tape import Node, Tape, joint_shape
+from gnopt.autodiff.replay.tape import Node, Tape, is_thin, joint_shape
 from gnopt.backend import Array
 
 
@@ -44,14 +44,20 @@ def positions_in_matrix(patches: Sequence[Patch], row_step: int, column_step: in
         positions = patch.rows * row_step + patch.columns.astype(np.int64) * column_step
         if patch.columns.min(initial=0) == ABSENT:
             positions = np.where(patch.columns == ABSENT, ABSENT, positions)
-        pieces.append(positions)
-    return np.concatenate(pieces, axis=None)
+        pieces.append(positions.ravel(_order(patch.shape)))
+    return np.concatenate(pieces)
+
+
+def _order(shape: Shape) -> Literal["C", "F"]:
+    """Return the order in which a patch's entries take their turns: that in which its partials lie."""
+    return "F" if is_thin(shape) else "C"
 
 
 def summed_into(tape: Tape, patches: Sequence[Patch], places: Array, length: int) -> Node:
-    """Return a vector into which all entries in turn are added, at their ``places``, which may be absent."""
+    """Return a vector into which all entries in turn are added, at their ``places``, which it overwrites."""
     shapes = [patch.shape for patch in patches]
-    function = partial(_summed_into, shapes, np.where(places == ABSENT, length, places), length)
+    places[places == ABSENT] = length
+    function = partial(_summed_into, shapes, places, length)
     return tape.call(function, tuple(patch.partials for patch in patches), (length,))
 
 
@@ -65,10 +71,14 @@ def merged(tape: Tape, patches: Sequence[Patch]) -> Patch:
     # Each lane is in order already, and a stable sort merges such runs quickly.
     order = np.argsort(positions, kind="stable")
     ascending = positions[order]
-    is_new = np.diff(ascending, prepend=ABSENT) > 0
-    places = np.empty_like(order)
-    places[order] = np.cumsum(is_new) - 1
+    is_new = ascending != ABSENT
+    is_new[1:] &= ascending[1:] != ascending[:-1]
     distinct = ascending[is_new]
+    # The two long arrays are used again, since fresh memory costs more than this arithmetic.
+    ranks = np.cumsum(is_new, out=ascending)
+    ranks -= 1
+    places = positions
+    places[order] = ranks
     rows = distinct // width
     partials = summed_into(tape, patches, places, len(distinct))
     return Patch(rows, distinct - rows * width, partials, is_sorted=True)
@@ -106,7 +116,7 @@ def _summed_into(shapes: list[Shape], places: Array, length: int, *pieces: Array
     for shape, piece in zip(shapes, pieces, strict=True):
         start = end
         end += math.prod(shape)
-        entries[start:end].reshape(shape)[...] = piece
+        entries[start:end].reshape(shape, order=_order(shape))[...] = piece
     # One more bin takes the absent entries.
     if entries.dtype.kind == "c":
         return scatter(entries, places, length=length + 1)[:length]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,7 +19,7 @@ from gnopt.backend import Array, Sparse
 
 _LEAST_ROOM = 1 << 22
 _LANES_OF_ROOM = 2 * MOST_LANES
-"""A derivative may have that many entries, or this many for each entry of the trace's largest array. One that
+"""A derivative may have that many entries, or this many for each entry of the largest traced array. One that
 needs more is dense, and is better applied direction by direction, or in reverse."""
 
 
@@ -46,7 +46,13 @@ class JacobianPlan:
     """
 
     def __init__(self, graph: Graph, values: Sequence[Array], is_dense: Callable[[int], bool]) -> None:
-        largest = max([math.prod(operation.shape) for operation in graph.operations])
+        largest = max(
+            [
+                math.prod(step.shape)
+                for slot, step in enumerate(graph.operations)
+                if slot not in graph.constants
+            ]
+        )
         tape = Tape(max(_LEAST_ROOM, _LANES_OF_ROOM * largest))
         source = graph.inputs[0]
         leaves = {slot: tape.constant(graph.constants[slot]) for slot in _structural_slots(graph)}

@@ -68,7 +68,7 @@ def read_at_every_point(tape: Tape, outputs: Sequence[Node]) -> list[Node]:
 def in_blocks(
     nodes: Sequence[Node], inputs: Sequence[Node], whole: Sequence[Node], by_row: Sequence[Node], rows: int
 ) -> Callable[..., tuple[list[Array], Iterator[tuple[slice, list[Array]]]]]:
-    """Return a function of the inputs that gives the arrays ``whole``, and the arrays ``by_row`` block by block.
+    """Return a function of the inputs that gives the arrays ``whole``, and those ``by_row`` in blocks.
 
     The last axis of the latter has ``rows`` entries, or is broadcast. The entrywise calls that lead to them,
     and to nothing else, are run on one block at a time, so that no long array is made.

@@ -23,6 +23,9 @@ from gnopt.backend import Array
 MOST_LANES = 32
 """Each stack of lanes costs a call for each operation, and lanes that overlap multiply without bound."""
 
+_WIDEST_STENCIL = 256
+"""On a large array this many are still quicker than a patch, so long as few of them overlap."""
+
 DENSE_SHARE = 0.25
 """With this share of its entries, a dense stack is quicker than a patch, which has to gather its factors."""
 
@@ -138,12 +141,25 @@ def tidied(tape: Tape, tangent: Tangent) -> Tangent:
         return tangent
     if not tangent.lanes and len(tangent.patches) == 1 and tangent.patches[0].is_sorted:
         return tangent
+    if not tangent.patches and _are_distinct_lanes(tangent):
+        return tangent
     dense_entries = len(parameters_of(tangent)) * math.prod(tangent.shape)
     if tangent.entries >= DENSE_SHARE * dense_entries:
         return densified(tape, tangent)
     if tangent.width > MOST_LANES:
         tangent = as_patches(tangent)
     return tangent._replace(patches=(merged(tape, tangent.patches),))
+
+
+def _are_distinct_lanes(tangent: Tangent) -> bool:
+    """Return whether many lanes are those of a wide stencil, to judge by an entry in the middle."""
+    if tangent.width > min(_WIDEST_STENCIL, math.prod(tangent.shape)):
+        return False
+    parameters = set()
+    for columns in tangent.lanes:
+        middle = [length // 2 for length in columns.shape]
+        parameters.update(columns.array(len(middle))[:, *middle].tolist())
+    return 2 * len(parameters) > tangent.width
 
 
 def _stacked(shape: Shape, places: Sequence[Array], *stacks: Array) -> Array:

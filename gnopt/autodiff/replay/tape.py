@@ -126,10 +126,16 @@ class Tape:
         """Return the node of a primitive's result, which has this shape."""
         if primitive is structure.reshape:
             return self.reshape(operands[0], shape)
+        if primitive is structure.entry and not shape:
+            return self.call(
+                operator.itemgetter(params["index"]), (operands[0],), (), ("entry", params["index"])
+            )
         if primitive is structure.extract:
             return self.extract(operands[0], params["ranges"], shape)
         if primitive is structure.assemble:
             return self.assemble(operands, params["ranges"], shape)
+        if primitive is structure.take and is_thin(shape):
+            return self.call(_taken, tuple(operands), shape)
         function = _OPERATORS.get(primitive) or primitive.on_host or primitive.compute
         name = None
         if params:
@@ -161,7 +167,7 @@ class Tape:
 
     def laid_out(self, node: Node) -> Node:
         """Return the same array, in the layout on which NumPy is fastest."""
-        if not _is_thin(node.shape):
+        if not is_thin(node.shape):
             return node
         return self.call(_with_long_axis_last, (node,), node.shape)
 
@@ -231,13 +237,13 @@ def slices(ranges: Ranges) -> tuple[Any, ...]:
     return structure._index(ranges)
 
 
-def _is_thin(shape: Shape) -> bool:
+def is_thin(shape: Shape) -> bool:
     """Return whether a large array has a long axis and a short last one."""
     return math.prod(shape) >= _LEAST_FOR_LAYOUT and shape[-1] < _SHORT_AXIS < max(shape) < math.prod(shape)
 
 
 def _zeros(shape: Shape, dtype: Any) -> Array:
-    if not _is_thin(shape):
+    if not is_thin(shape):
         return np.zeros(shape, dtype)
     axis = shape.index(max(shape))
     return np.moveaxis(np.zeros((*shape[:axis], *shape[axis + 1 :], shape[axis]), dtype), -1, axis)
@@ -248,6 +254,11 @@ def _with_long_axis_last(array: Array) -> Array:
     if array.strides[axis] <= array.itemsize:
         return array
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, axis, -1)), -1, axis)
+
+
+def _taken(array: Array, indices: Array) -> Array:
+    """Unlike ``take``, indexing leaves the other axes last in memory."""
+    return array[..., indices]
 
 
 def _assembled(shape: Shape, places: list[tuple[Any, ...]], *pieces: Array) -> Array:

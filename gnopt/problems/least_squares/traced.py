@@ -7,15 +7,19 @@ then traced again, and a new plan is made only if the new trace has another stru
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
+from numpy.linalg import norm
 from scipy.sparse.linalg import LinearOperator
 
 from gnopt.autodiff.graph import Graph, Structure
+from gnopt.autodiff.layer_rows import has_layers, layer_rows
 from gnopt.autodiff.linear import LinearMap
 from gnopt.autodiff.plans import derivative_of
+from gnopt.autodiff.primitives.products import dense, matmul
 from gnopt.autodiff.replay import JacobianPlan, Replay, TooDense, structure_of, with_entries
+from gnopt.autodiff.replay.forgetting import LONG_VECTOR, forgetful
 from gnopt.autodiff.singularities import point_nearby
 from gnopt.autodiff.tracer import snapshot, trace
 from gnopt.autodiff.transforms import dense_matrix
@@ -48,6 +52,10 @@ _SPARSE_SHARE = 0.2
 
 _ROUNDINGS = 1e3
 """A replay adds in its own order, so may differ from r by this many roundings of its terms."""
+
+_MOST_NETWORK_ENTRIES = 1 << 28
+_MOST_NETWORK_SIDE = 10_000
+"""A network's J costs little more than its memory, so is formed up to 2 GB if its Gram matrix fits."""
 
 _MOST_MISSES = 3
 """After so many replays in a row that could not be trusted, or plans that served once, no more are tried."""
@@ -124,8 +132,11 @@ class TracedJacobians:
         return is_news
 
     def _trace(self, x: Array) -> tuple[Graph, list[Array]]:
+        function = self._residual.traceable
+        if self._residual.full_length >= LONG_VECTOR and len(x) <= _FEW_COLUMNS:
+            function = forgetful(function)
         with without_leaks(self._residual.function):
-            return trace(self._residual.traceable, snapshot(x))
+            return trace(function, snapshot(x))
 
     def _replayed(self, replay: Replay, x: Array, r: Array) -> Array | Sparse | None:
         """Return J from a replay, or None if the function does something else at this point."""
@@ -202,22 +213,23 @@ def _kept_plan(structure: Structure) -> _KeptPlan:
 def _plan_for(
     structure: Structure, graph: Graph, values: Sequence[Array], shape: tuple[int, int]
 ) -> JacobianPlan:
+    """Return a plan for a fresh trace, or raise ``TooDense`` if J is better found without one."""
     rows, count = shape
+
+    def is_dense(entries: int) -> bool:
+        if entries <= _SPARSE_SHARE * rows * count:
+            return is_better_dense(rows, count, entries)
+        if not is_small(rows, count) or (count > _FEW_COLUMNS and _is_of_a_network(graph, values)):
+            raise TooDense
+        return True
+
     is_light = rows * count <= _MOST_KEPT_ENTRIES and len(graph.operations) <= _MOST_KEPT_OPERATIONS
     # A user's primitive may hold anything alive.
     is_kept = is_light and count <= _FEW_COLUMNS and structure.has_fixed_rules
     kept = _kept_plan(structure) if is_kept else _KeptPlan()
     if kept.plan is None:
-        kept.plan = JacobianPlan(graph, values, partial(_is_dense_and_not_sparse, rows, count))
+        kept.plan = JacobianPlan(graph, values, is_dense)
     return kept.plan
-
-
-def _is_dense_and_not_sparse(rows: int, count: int, entries: int) -> bool:
-    """Return whether J is to be dense rather than sparse. Raise ``TooDense`` if it can be neither."""
-    is_dense = is_better_dense(rows, count, entries)
-    if not is_dense and entries > _SPARSE_SHARE * rows * count:
-        raise TooDense
-    return is_dense
 
 
 def _mend_singular_rows(J: Sparse, linear: LinearMap) -> None:
@@ -229,6 +241,16 @@ def _mend_singular_rows(J: Sparse, linear: LinearMap) -> None:
         return linear.push_forward(is_member[None].astype(np.float64))[0, singular_rows[rows]]
 
     J.data[np.repeat(is_singular, np.diff(J.indptr))] = Colouring(J[singular_rows]).entries(group_entries)
+
+
+def _is_of_a_network(graph: Graph, values: Sequence[Array]) -> bool:
+    """Return whether J is better found from layers. Only a traced matrix in a product can be one."""
+    for primitive, operands, _, _ in graph.operations:
+        if primitive in (matmul, dense):
+            factors = [graph.operations[slot].shape for slot in operands if slot not in graph.constants]
+            if any(len(factor) == 2 and min(factor) > 1 for factor in factors):
+                return has_layers(derivative_of(graph, values))
+    return False
 
 
 def _require_finite(value: Array) -> None:
@@ -246,9 +268,19 @@ def _without_plan(graph: Graph, values: Sequence[Array]) -> ExplicitJacobian:
     value = values[graph.outputs[0]]
     _require_finite(value)
     linear = derivative_of(graph, values)
-    if is_small(len(value), len(x)):
-        return DenseJacobian(np.asfortranarray(dense_matrix(linear, x, value), np.float64))
-    return OperatorJacobian(_TracedOperator(linear, (len(value), len(x))))
+    rows = len(value)
+    count = len(x)
+    if (
+        rows * count <= _MOST_NETWORK_ENTRIES
+        and min(rows, count) <= _MOST_NETWORK_SIDE
+        and has_layers(linear)
+    ):
+        J = layer_rows(linear)
+        if J is not None:
+            return DenseJacobian(J)
+    if is_small(rows, count):
+        return DenseJacobian(dense_matrix(linear, x, value).astype(np.float64, copy=False))
+    return OperatorJacobian(_TracedOperator(linear, (rows, count)))
 
 
 def _are_the_same_pattern(a: Sparse | None, b: Sparse | None) -> bool:
