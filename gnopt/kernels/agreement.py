@@ -1,9 +1,25 @@
 """The arithmetic of checking a Jacobian against differences, with no temporary arrays."""
 
+import math
+
 import numpy as np
 
 from gnopt.backend import Array
 from gnopt.kernels.compiling import kernel
+
+
+@kernel()
+def norms_and_term_sizes(J: Array, x: Array) -> tuple[Array, Array]:
+    """Return the norms of J's columns and |J|·|x|, in one pass that suits few columns in either layout."""
+    norms = np.zeros(len(x))
+    term_sizes = np.zeros(J.shape[0])
+    for i in range(J.shape[0]):
+        for j in range(len(x)):
+            norms[j] += J[i, j] ** 2
+            term_sizes[i] += abs(J[i, j] * x[j])
+    for j in range(len(x)):
+        norms[j] = math.sqrt(norms[j])
+    return norms, term_sizes
 
 
 @kernel(error_model="numpy")

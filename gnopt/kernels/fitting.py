@@ -102,22 +102,17 @@ def scaled_norm(scales: Array, vector: Array) -> float:
     return math.sqrt(total)
 
 
-@kernel(error_model="numpy", _nrt=False)
-def least_product(first: Array, second: Array) -> float:
-    """Return the least entry of |first∘second|."""
-    least = np.inf
-    for j in range(len(first)):
-        least = min(least, abs(first[j] * second[j]))
-    return least
-
-
 @kernel(error_model="numpy")
-def damped_solution(values: Array, right: Array, coordinates: Array, damping: float, cutoff: float) -> Array:
-    """Return −Σ σ/(σ² + λ)·c·v over the singular values above cutoff·σ₀, with v a row of ``right``."""
-    solution = np.zeros(right.shape[1])
-    for k in range(len(values)):
-        if values[k] > cutoff * values[0]:
-            multiple = values[k] / (values[k] ** 2 + damping) * coordinates[k]
-            for j in range(len(solution)):
-                solution[j] -= multiple * right[k, j]
-    return solution
+def faint_leaps(step: Array, norms: Array, extents: Array, faint: float, leap: float) -> Array:
+    """Mark the parameters with norm·extent below ``faint`` that move ``leap`` times their extent.
+
+    None is marked if all are that faint.
+    """
+    is_leaping = np.zeros(len(step), np.bool_)
+    has_effect = False
+    for j in range(len(step)):
+        has_effect |= norms[j] * extents[j] >= faint
+    for j in range(len(step)):
+        is_faint = norms[j] * extents[j] < faint
+        is_leaping[j] = has_effect and is_faint and abs(step[j]) > leap * extents[j] > 0
+    return is_leaping

@@ -98,6 +98,65 @@ def _fold(triangle: Array, block: Array, count: int, height: int) -> None:
                 block[j, i] += multiple * block[k, i]
 
 
+@kernel(error_model="numpy")
+def damped_step(reduced: Array, scales: Array, damping: float) -> Array:
+    """Return the v that minimises ‖c + Rv‖² + λ‖scales∘v‖², for a regular [R | c] from ``reduce_rows``."""
+    count = len(scales)
+    # R is folded into √λ·I. The other way round, a very large λ would round c away.
+    triangle = np.zeros((count, count + 1))
+    block = np.empty((count + 1, count))
+    for i in range(count):
+        triangle[i, i] = math.sqrt(damping)
+        block[count, i] = reduced[i, count]
+        for j in range(count):
+            block[j, i] = reduced[i, j] / scales[j]
+    _fold(triangle, block, count, count)
+
+    step = np.empty(count)
+    for i in range(count - 1, -1, -1):
+        total = triangle[i, count]
+        for j in range(i + 1, count):
+            total += triangle[i, j] * step[j]
+        step[i] = -total / triangle[i, i]
+    for j in range(count):
+        step[j] /= scales[j]
+    return step
+
+
+@kernel(error_model="numpy", _nrt=False)
+def predicted_decrease(reduced: Array, step: Array) -> float:
+    """Return ½‖c‖² − ½‖c + R·step‖², for [R | c] from ``reduce_rows``."""
+    count = len(step)
+    decrease = 0.0
+    for i in range(count):
+        change = 0.0
+        for j in range(i, count):
+            change += reduced[i, j] * step[j]
+        decrease -= change * (reduced[i, count] + change / 2)
+    return decrease
+
+
+@kernel(error_model="numpy")
+def conditioning(reduced: Array, scales: Array) -> tuple[float, float]:
+    """Return a lower bound on the singular values of R/scales, and ‖c‖, for [R | c] from ``reduce_rows``.
+
+    The bound is one over the Frobenius norm of the inverse. For a singular R it is zero or NaN.
+    """
+    count = len(scales)
+    column = np.empty(count)
+    inverse_squares = 0.0
+    c_squares = 0.0
+    for k in range(count):
+        c_squares += reduced[k, count] ** 2
+        for i in range(k, -1, -1):
+            total = 1.0 if i == k else 0.0
+            for j in range(i + 1, k + 1):
+                total -= reduced[i, j] * column[j]
+            column[i] = total / reduced[i, i]
+            inverse_squares += (scales[i] * column[i]) ** 2
+    return 1 / math.sqrt(inverse_squares), math.sqrt(c_squares)
+
+
 @kernel(fastmath=_ANY_ORDER, _nrt=False)
 def sum_of_squares(values: Array) -> float:
     """Return Σ values², to a few roundings however many they are, which BLAS's dot product does not."""

@@ -34,10 +34,7 @@ _ATTEMPTS = 20
 _LEAST_GAIN = 1e-4
 # A step that does not lower the objective is still progress if it leaves under this share of the slope.
 _FLATTER = 0.9
-# The least factors for the damping after an accepted step: Nielsen's if a step was rejected first, a bolder
-# one if none was, and a still bolder one if the step was too short for its decrease to show.
-_CUT_AFTER_REJECTION = 1 / 3
-_CUT = 1 / 10
+# The factor for the damping after a step that was too short for its decrease to show.
 _CUT_WITHIN_NOISE = 0.01
 
 
@@ -134,8 +131,9 @@ def minimize(
             seconds = time.perf_counter() - start_time
             history.append(Iteration(number, model.value, model.slope, move.damping, move.rejected, seconds))
             log.debug("%s", history[-1])
-            bar.set_postfix_str(f"objective {model.value:.6g}", refresh=False)
-            bar.update(number - bar.n)
+            if not bar.disable:
+                bar.set_postfix_str(f"objective {model.value:.6g}", refresh=False)
+                bar.update(number - bar.n)
             should_stop = observe(state)
 
 
@@ -170,21 +168,19 @@ def _search(problem: Problem, model: LocalModel, state: State) -> _Move:
                 is_accepted = decrease > _LEAST_GAIN * predicted > 0
             found = problem.linearize(x, len(state.history)) if is_accepted else None
             if found is not None:
-                damping *= _damping_factor(decrease, predicted, is_within_noise, was_rejected=rejected > 0)
+                damping *= _damping_factor(model, decrease, predicted, was_rejected=rejected > 0)
                 damping = max(damping, _LEAST_DAMPING * model.curvature)
                 return _Move(found, damping, rejected, is_within_noise, bent_too_much)
         damping = max(damping * 2 ** (rejected + 1), model.least_retry_damping(velocity))
     return _Move(None, damping)
 
 
-def _damping_factor(decrease: float, predicted: float, is_within_noise: bool, was_rejected: bool) -> float:
+def _damping_factor(model: LocalModel, decrease: float, predicted: float, was_rejected: bool) -> float:
     """Return the factor for the damping after an accepted step. It falls faster if nothing was rejected."""
-    if is_within_noise:
+    if abs(predicted) <= model.noise:
         # The gain ratio is only rounding. A step this small may be so just because the damping is large.
         return 1 if was_rejected else _CUT_WITHIN_NOISE
-    gain = min(decrease / predicted, 1)
-    least_factor = _CUT_AFTER_REJECTION if was_rejected else _CUT
-    return max(least_factor, 1 - (2 * gain - 1) ** 3)
+    return model.damping_factor(min(decrease / predicted, 1), was_rejected)
 
 
 def _record_progress(state: State, old: LocalModel, new: LocalModel, is_within_noise: bool) -> None:

@@ -7,6 +7,10 @@ from gnopt.backend import Array
 
 # The first damping, relative to the curvature: Marquardt's usual choice.
 _FIRST_DAMPING = 1e-3
+# The least factors for the damping after an accepted step: Nielsen's if a step was rejected first, and a
+# bolder one if none was.
+_CUT_AFTER_REJECTION = 1 / 3
+_CUT = 1 / 10
 
 
 class Step(NamedTuple):
@@ -57,6 +61,14 @@ class LocalModel(ABC):
     def bent(self, velocity: Array, damping: float) -> Array | None:
         """v + a/2, for the acceleration a along the model's geodesic; None if it bends too much to trust."""
         return velocity
+
+    def damping_factor(self, gain: float, was_rejected: bool) -> float:
+        """The factor for the damping after a step from here that had this gain ratio (at most 1)."""
+        return max(self.least_damping_factor(was_rejected), 1 - (2 * gain - 1) ** 3)
+
+    def least_damping_factor(self, was_rejected: bool) -> float:
+        """The factor after a step that did all that was predicted."""
+        return _CUT_AFTER_REJECTION if was_rejected else _CUT
 
     def least_retry_damping(self, velocity: Array) -> float:
         """The least damping that is worth trying once this step has been rejected."""

@@ -12,7 +12,7 @@ from scipy.sparse.linalg import LinearOperator, aslinearoperator
 
 import gnopt
 from gnopt import least_squares, nn
-from gnopt.problems.least_squares import jacobians
+from gnopt.problems.least_squares import traced
 from tests.problems.hard_fits import (
     CURVES,
     STANDARD,
@@ -95,7 +95,7 @@ def test_broydens_system_with_thousands_of_unknowns():
 
 
 def test_an_ill_conditioned_operator(monkeypatch):
-    monkeypatch.setattr(jacobians, "DENSE_ENTRIES", 1000)
+    monkeypatch.setattr(traced, "DENSE_ENTRIES", 1000)
     t = np.linspace(0, 1, 402)[1:-1]
     fit = least_squares(boundary_value, t * (t - 1))
     assert fit.success
@@ -240,7 +240,7 @@ def operator_with(held):
     ids=["closure", "traced operator", "operator of lambdas", "operator that cannot travel"],
 )
 def test_a_fit_pickles(make, monkeypatch):
-    monkeypatch.setattr(jacobians, "DENSE_ENTRIES", 1000)
+    monkeypatch.setattr(traced, "DENSE_ENTRIES", 1000)
     fit = make()
     copy = pickle.loads(pickle.dumps(fit))
     assert (copy.success, copy.history) == (True, fit.history)

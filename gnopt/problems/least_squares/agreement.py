@@ -20,9 +20,9 @@ import numpy as np
 from numpy.linalg import norm
 
 from gnopt.backend import Array
-from gnopt.kernels.agreement import agrees, reaches
+from gnopt.kernels.agreement import agrees, norms_and_term_sizes, reaches
 from gnopt.kernels.tall import sum_of_squares
-from gnopt.matrices.explicit_jacobians import ExplicitJacobian, OperatorJacobian
+from gnopt.matrices.explicit_jacobians import DenseJacobian, ExplicitJacobian, OperatorJacobian
 from gnopt.problems.least_squares.differences import (
     FIRST_LENGTH,
     Difference,
@@ -87,8 +87,11 @@ class JacobianCheck:
         self._r = r
         self._J = J
         self._tolerance = tolerance
-        self._norms = J.column_norms()
-        self._rounding_errors = J.term_sizes(x, self._norms)
+        if isinstance(J, DenseJacobian) and len(x) <= _FEW_PARAMETERS:
+            self._norms, self._rounding_errors = norms_and_term_sizes(J.values, x)
+        else:
+            self._norms = J.column_norms()
+            self._rounding_errors = J.term_sizes(x, self._norms)
         self._rounding_errors += abs(r)
         self._rounding_errors *= _ROUNDINGS_PER_ENTRY * residual.rounding
         # The change in r that a unit step in any one parameter should make.

@@ -20,7 +20,6 @@ from gnopt.autodiff.graph import Graph
 from gnopt.autodiff.tracer import trace
 from gnopt.backend import Array
 from gnopt.errors import InputError
-from gnopt.problems.least_squares.kept_state import without_leaks
 from gnopt.problems.least_squares.residual import Residual
 
 # This many rows and columns show the structure as well as all of them would.
@@ -110,7 +109,7 @@ def _is_a_bent_broadcast(
             if _are_distances(distances, tolerance):
                 return True
     try:
-        with without_leaks(residual.function):
+        with residual.without_leaks():
             graph, _ = trace(lambda point: residual.traceable_terms(point)[position], x)
     except MemoryError:
         raise

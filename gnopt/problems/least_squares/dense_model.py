@@ -30,10 +30,12 @@ class DenseModel(ResidualModel):
     def _examine(self) -> None:
         """Set the slope, and note the rank in the trail."""
         system = self._system(self.free)
-        clear_rank = system.count_above(FAINT)
+        self._note_rank(system.count_above(FAINT))
+        self.slope = self._reducible_within(system) / (self.size or 1)
+
+    def _note_rank(self, clear_rank: int) -> None:
         if clear_rank > self.trail.best_rank:
             self.trail = self.trail._replace(best_rank=clear_rank)
-        self.slope = self._reducible_within(system) / (self.size or 1)
 
     def _reducible_within(self, system: SingularSystem) -> float:
         coordinates = self.projected(self.b).dot(system.left).tolist()

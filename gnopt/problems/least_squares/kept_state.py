@@ -10,8 +10,9 @@ and the containers and objects in those. The modules of other installed packages
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache, partial
+from operator import is_not
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -27,17 +28,20 @@ _LIBRARIES = sys.stdlib_module_names | {"gnopt", "matplotlib", "numba", "numpy",
 # Their objects hold what a user assigns to them, as SimpleNamespace does.
 _HOLDER_MODULES = {"_thread", "argparse", "collections", "functools", "types"}
 _PLAIN_TYPES = {bool, bytes, complex, float, int, str, type(None), np.float64, np.int64}
+_SEQUENCES = (list, deque)
+# They refer to nothing but their contents.
+_PLAIN_HOLDERS = {CellType, dict, list, np.ndarray}
 
 
 class SavedState:
     """What a function's state refers to now, and with ``with_entries`` the numbers in its smaller arrays."""
 
     def __init__(self, function: Callable[..., Any], with_entries: bool = False) -> None:
-        owners = _reachable([function])
-        self._references = [(owner, _contents(owner)) for owner in owners]
+        found = _reachable([function])
+        self._references = [(owner, contents) for owner, contents in found if contents is not None]
         self._entries: list[tuple[Array, bytes]] = []
         room = _MOST_COPIED_BYTES if with_entries else 0
-        for array in owners:
+        for array, _ in found:
             is_numeric = type(array) is np.ndarray and array.dtype.kind in "fc"
             if is_numeric and array.flags.writeable and array.nbytes <= room:
                 self._entries.append((array, array.tobytes()))
@@ -68,15 +72,18 @@ class SavedState:
 
 
 @contextmanager
-def without_leaks(function: Callable[..., Any]) -> Iterator[None]:
-    """Put the function's state back after this block, if the block fails or leaves a traced value in it."""
-    saved = SavedState(function)
+def without_leaks(function: Callable[..., Any], saved: SavedState | None = None) -> Iterator[None]:
+    """Put the function's state back after this block, if the block fails or leaves a traced value in it.
+
+    ``saved`` is that state, if it is at hand.
+    """
+    saved = saved or SavedState(function)
     try:
         yield
     except BaseException:
         saved.restore()
         raise
-    if any(isinstance(item, Tracer) for item in _reachable(saved.new_items())):
+    if any(isinstance(item, Tracer) for item, _ in _reachable(saved.new_items())):
         saved.restore()
 
 
@@ -88,21 +95,27 @@ class _Namespace:
         self.names = names
 
 
-def _reachable(roots: list[Any]) -> list[Any]:
-    found = list(roots)
+def _reachable(roots: list[Any]) -> list[tuple[Any, Any]]:
+    """Return the objects that can be reached from the roots, each with its ``_contents``."""
+    owners = list(roots)
     seen = set(map(id, roots))
-    for owner in found:  # The list grows as it is read.
-        for item in _parts(owner):
+    found = []
+    for owner in owners:  # The list grows as it is read.
+        contents = _contents(owner)
+        found.append((owner, contents))
+        if len(owners) >= _MOST_OBJECTS:
+            continue
+        for item in _parts(owner, contents):
             if type(item) not in _PLAIN_TYPES and id(item) not in seen:
-                if len(found) >= _MOST_OBJECTS:
-                    return found
                 seen.add(id(item))
-                found.append(item)
+                owners.append(item)
     return found
 
 
-def _parts(owner: Any) -> list[Any]:
+def _parts(owner: Any, contents: Any) -> list[Any]:
     """Return the objects that ``owner`` refers to, and that may hold state."""
+    if type(owner) in _PLAIN_HOLDERS:
+        return _ends(_items(contents or []))
     if isinstance(owner, FunctionType):
         parts: list[Any] = [*(owner.__closure__ or ()), owner.__defaults__, owner.__kwdefaults__, vars(owner)]
         if not _is_library(owner.__globals__.get("__name__")):
@@ -121,7 +134,7 @@ def _parts(owner: Any) -> list[Any]:
     if isinstance(owner, Tracer | ModuleType):
         return []
 
-    parts = _ends(_items(_contents(owner)))
+    parts = _ends(_items(contents or []))
     if isinstance(owner, _Namespace):
         modules = [part for part in parts if isinstance(part, ModuleType) and _is_users_module(part, owner)]
         # A function that names a module also names the attributes of it that it uses.
@@ -136,8 +149,13 @@ def _parts(owner: Any) -> list[Any]:
 
 
 def _contents(owner: Any) -> Any:
-    """Return a shallow copy of what can be replaced in ``owner``: a list for a sequence, else a dict."""
-    if isinstance(owner, list | deque):
+    """Return a shallow copy of what can be replaced in ``owner``: a list for a sequence, else a dict.
+
+    It is None if nothing can ever be.
+    """
+    if type(owner) is FunctionType or type(owner) is tuple:
+        return None
+    if isinstance(owner, _SEQUENCES):
         return list(owner)
     if isinstance(owner, dict):
         return dict(owner)
@@ -146,12 +164,13 @@ def _contents(owner: Any) -> Any:
     if isinstance(owner, CellType):
         return _attributes(owner, ["cell_contents"])
     if isinstance(owner, np.ndarray):
-        return dict(enumerate(owner.flat)) if owner.dtype == object and owner.size <= _MOST_OBJECTS else {}
+        holds_objects = owner.dtype.kind == "O" and owner.size <= _MOST_OBJECTS
+        return dict(enumerate(owner.flat)) if holds_objects else None
     if isinstance(owner, type):
-        return {} if _is_library(owner.__module__) else dict(vars(owner))
+        return None if _is_library(owner.__module__) else dict(vars(owner))
     if _is_users_object(owner):
         return _attributes(owner, _slots(type(owner)))  # type: ignore[arg-type]
-    return {}
+    return None
 
 
 @lru_cache(maxsize=1024)
@@ -173,12 +192,12 @@ def _differ(new: Any, old: Any) -> bool:
     if len(new) != len(old):
         return True
     if isinstance(old, dict):
-        return any(key not in new or new[key] is not item for key, item in old.items())
-    return any(item is not other for item, other in zip(new, old, strict=True))
+        return new.keys() != old.keys() or any(map(is_not, map(new.get, old), old.values()))
+    return any(map(is_not, new, old))
 
 
 def _restore(owner: Any, old: Any) -> None:
-    if isinstance(owner, list | deque):
+    if isinstance(owner, _SEQUENCES):
         owner.clear()
         owner.extend(old)
         return
@@ -206,11 +225,14 @@ def _restore(owner: Any, old: Any) -> None:
 def _attributes(owner: Any, names: list[str]) -> dict[str, Any]:
     found = {}
     for name in names:
-        with suppress(AttributeError, ValueError):  # A slot or a cell may be empty.
+        try:
             found[name] = getattr(owner, name)
+        except (AttributeError, ValueError):  # A slot or a cell may be empty.
+            continue
     return found
 
 
+@lru_cache(maxsize=1024)
 def _names(code: CodeType) -> set[str]:
     """Return the globals and attributes that a function names, also in the functions nested in it."""
     nested = [_names(constant) for constant in code.co_consts if isinstance(constant, CodeType)]

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gnopt.backend import Array
-from gnopt.kernels.fitting import least_product, moved_within, raised_scales, scaled_norm, unblocked
+from gnopt.kernels.fitting import faint_leaps, moved_within, raised_scales, scaled_norm, unblocked
 from gnopt.kernels.tall import all_finite, sum_of_squares
 from gnopt.optimize.problem import LocalModel, Step, Verdict
 from gnopt.optimize.singular import SingularSystem
 from gnopt.problems.least_squares.jacobians import Point
 from gnopt.problems.least_squares.scales import or_one
-from gnopt.problems.least_squares.trail import Trail
+from gnopt.problems.least_squares.trail import Bend, Trail
 from gnopt.problems.least_squares.verdict import judge
 
 if TYPE_CHECKING:
@@ -30,6 +30,15 @@ if TYPE_CHECKING:
 _RELUCTANCE = 10.0
 # Transtrum and Sethna's bound of 0.75 on 2‖a‖/‖v‖.
 _LARGEST_BEND = 0.375
+# A smaller bend than this changes a step by less than the Gauss-Newton model itself errs.
+_LEAST_BEND = 0.02
+# A bend is foreseen only for a step of at most this share of the one on which it was measured, and below this
+# slope. At higher slopes, in the long valleys of NIST's problems, that took up to ten times the iterations.
+_SHORTER = 0.5
+_NEAR_SLOPE = 0.3
+# After a step that bent by less than this, the damping falls by this factor. Deep cuts after less straight
+# steps, or after a rejection, saved nothing on curve fits and cost iterations on NIST's problems.
+_STRAIGHT = 1e-6
 # The second derivative along a step is measured over this share of it.
 _BEND_PROBE = 0.1
 # A bend within this many times the residual's errors is not measured well enough to follow.
@@ -67,12 +76,10 @@ class ResidualModel(LocalModel):
     def __init__(self, problem: "LeastSquares", point: Point, trail: Trail) -> None:
         residual = problem.residual
         self.problem = problem
-        self.point = point
+        self.hold(point)
         self.trail = trail
         self.x = point.x
-        self.A: Any = point.A
         self.norms = point.norms
-        self.b = point.r if problem.is_unweighted else point.weights * point.r
         self.value = problem.loss.cost(point.r)
         self.gradient, self.size, self.residual_rounding, product_error = self._measures()
         self.free = residual.everywhere
@@ -88,16 +95,20 @@ class ResidualModel(LocalModel):
             self.roughness *= float(np.sqrt(np.mean(point.weights**2)))
         self.noise = self.value_rounding + 2 * self.roughness * self.size / len(self.b) ** 0.5
 
-        # These four change as steps from this point are tried and rejected.
+        # These change as steps from this point are tried and rejected.
         self._scales = self._step_scales()
         self._systems: dict[bytes, Any] = {}
-        self._moving: Array | None = None
+        self._moving = self.free
         self.restrained: Array | None = None
+        self.bend = trail.bend
+        self._steps = 0
 
     def step(self, damping: float) -> Step:
+        self._steps += 1
         free = self.free
         velocity = self._against(self.b, damping, free)
-        if self._restrain_leaps(velocity, damping):
+        has_cause = self._steps > 1 or self.trail.restrained is not None
+        if has_cause and self._restrain_leaps(velocity, damping):
             velocity = self._against(self.b, damping, free)
 
         residual = self.problem.residual
@@ -111,7 +122,9 @@ class ResidualModel(LocalModel):
         return Step(velocity, self._predicted_decrease(velocity))
 
     def bent(self, velocity: Array, damping: float) -> Array | None:
-        assert self._moving is not None, "only a step from this point can be bent"
+        length = scaled_norm(self._scales, velocity)
+        if self._steps == 1 and self._is_surely_straight(length):
+            return velocity
         probe = _BEND_PROBE * velocity
         # The change in b that is not linear in the probe, made in place since it may be long.
         excess = self.problem.residual.tried(self.moved(probe)) - self.point.r
@@ -121,18 +134,34 @@ class ResidualModel(LocalModel):
         if not all_finite(excess):
             return None
         if math.sqrt(sum_of_squares(excess)) <= _BEND_MARGIN * (self.residual_rounding + self.roughness):
+            self.bend = Bend(0.0, length)
             return velocity
         # The second derivative along the step is 2·excess/probe², and the step gains half the acceleration.
         correction = self._against(excess, damping, self._moving) / _BEND_PROBE**2
-        is_gentle = 2 * scaled_norm(self._scales, correction) <= _LARGEST_BEND * scaled_norm(
-            self._scales, velocity
-        )
-        return velocity + correction if is_gentle else None
+        self.bend = Bend(2 * scaled_norm(self._scales, correction) / (length or math.nan), length)
+        return velocity + correction if self.bend.sharpness <= _LARGEST_BEND else None
+
+    def least_damping_factor(self, was_rejected: bool) -> float:
+        """Where the residual is linear, as for a polynomial, damping only delays the answer."""
+        is_measured_here = self.bend is not self.trail.bend
+        if is_measured_here and self.bend.sharpness < _STRAIGHT and not was_rejected:
+            return _STRAIGHT
+        return super().least_damping_factor(was_rejected)
 
     def moved(self, step: Array) -> Array:
         """A step that was cut at a bound lands exactly on it."""
         residual = self.problem.residual
         return moved_within(self.x, step, residual.lower, residual.upper)
+
+    def release(self) -> bool:
+        """Let go of J, if it is long, to make room for the next. Return whether it has done so."""
+        return False
+
+    def hold(self, point: Point) -> None:
+        """Take on the long arrays of the point, at first or after a ``release``."""
+        self.point = point
+        self.A: Any = point.A
+        self.b = point.r if self.problem.is_unweighted else point.weights * point.r
 
     def verdict(self, stuck: bool) -> Verdict | None:
         return judge(self, stuck)
@@ -181,21 +210,23 @@ class ResidualModel(LocalModel):
         change = self.A.apply(velocity)
         return -float(change @ (self.b + change / 2))
 
+    def _is_surely_straight(self, length: float) -> bool:
+        """Return whether a step is so short that its bend, which is in proportion, is not worth measuring."""
+        sharpness, measured_length = self.bend
+        if self.slope > _NEAR_SLOPE or length > _SHORTER * measured_length:
+            return False
+        return sharpness * length <= _LEAST_BEND * measured_length
+
     def _restrain_leaps(self, velocity: Array, damping: float) -> bool:
         """Once the leap of a nearly dead parameter is rejected, damp it alone, so that the others move."""
         extents = self.trail.extents
-        if least_product(self.norms, extents) >= FAINT * self.size:
-            return False
-        is_faint = self.norms * extents < FAINT * self.size
-        relative_steps = abs(velocity) / np.where(extents == 0, np.inf, extents)
-        leaping = is_faint & (relative_steps > LEAP)
-        is_retry = self._moving is not None
-        if not is_retry:
-            leaping &= self.trail.restrained is not None and self.trail.restrained
-        if is_faint.all() or not leaping.any():
+        leaping = faint_leaps(velocity, self.norms, extents, FAINT * self.size, LEAP)
+        if self._steps == 1:
+            leaping &= self.trail.restrained
+        if not np.count_nonzero(leaping):
             return False
         # The step falls with the square of the scale, so this cuts it to about the parameter's size.
-        raised = np.sqrt(relative_steps) * np.hypot(self.norms / damping**0.5, self._scales)
+        raised = np.sqrt(abs(velocity) / extents) * np.hypot(self.norms / damping**0.5, self._scales)
         self._scales = np.where(leaping, raised, self._scales)
         self._systems = {}
         self.restrained = leaping if self.restrained is None else leaping | self.restrained

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gnopt.backend import Array
+from gnopt.errors import InputError
 from gnopt.kernels.fitting import has_leapt_and_faded
 from gnopt.kernels.tall import all_finite
 from gnopt.matrices.explicit_jacobians import ExplicitJacobian
@@ -78,17 +79,23 @@ class LeastSquares:
         return self.loss.cost(r) if all_finite(r) else np.inf
 
     def linearize(self, x: Array, iteration: int) -> ResidualModel | None:
+        old = self.latest
+        if old is None:
+            point = self.point(x)
+            if point is not None:
+                self.latest = self._model(point, Trail.starting_at(x).through(x, point.norms))
+            return self.latest
+
+        # A point is seldom refused, and finding the old Jacobian again then is better than holding two.
+        has_released = old.release()
         point = self.point(x)
-        if point is None:
-            return None
-        if self.latest is None:
-            trail = Trail.starting_at(x).through(x, point.norms)
-        elif self._has_leapt_onto_a_plateau(self.latest, point):
-            return None
-        else:
-            trail = self.latest.trail.through(x, point.norms, self.latest.restrained)
-        self.latest = self._model(point, trail)
-        return self.latest
+        if point is not None and not self._has_leapt_onto_a_plateau(old, point):
+            self.latest = self._model(point, old.trail.through(x, point.norms, old.restrained, old.bend))
+            return self.latest
+        if has_released:
+            del point
+            old.hold(self._point_again(old.x))
+        return None
 
     def point(self, x: Array) -> Point | None:
         """Return the residual and its Jacobian at x, or None if the Jacobian is not finite."""
@@ -109,6 +116,12 @@ class LeastSquares:
             inside = x + inward * steps
             point = self._weighted(x, r, self.jacobians.at(inside, self.residual(inside)))
         return point if all_finite(point.norms) else None
+
+    def _point_again(self, x: Array) -> Point:
+        point = self.point(x)
+        if point is None:
+            raise InputError(f"the Jacobian at x = {x} was finite at first, but is not at a second call")
+        return point
 
     def _model(self, point: Point, trail: Trail) -> ResidualModel:
         if isinstance(point.A, TallJacobian):

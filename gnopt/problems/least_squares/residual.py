@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from gnopt.backend import Array
 from gnopt.checks import finite_array
 from gnopt.errors import InputError
 from gnopt.kernels.tall import all_finite
-from gnopt.problems.least_squares.kept_state import SavedState
+from gnopt.problems.least_squares.kept_state import SavedState, without_leaks
 
 # How Python's math module, and a fractional power of a negative float, report a point outside the domain.
 _DOMAIN_MESSAGE = re.compile("math domain error|expected a .*, got|real numbers, but has dtype complex")
@@ -78,6 +79,11 @@ class Residual:
             x = np.minimum(np.maximum(x, self.lower), self.upper)
         # A check must not end a fit that would itself never have come here.
         return self._or_undefined(x, lambda error: True)
+
+    def without_leaks(self) -> AbstractContextManager[None]:
+        """Return a context for a traced call, which keeps traced values out of the function's state."""
+        is_unchanged = self.evaluations == 1
+        return without_leaks(self.function, self._first_state if is_unchanged else None)
 
     def traceable(self, x: Array) -> Array:
         """Return r(x) for a traced x."""

@@ -2,19 +2,25 @@
 
 One pass over J gives A = QR and c = Qᵀb. Since ‖b + Av‖² = ‖c + Rv‖² + a constant, all else is done on the
 small triangle R, at a cost that is free of the number of rows. Neither Q nor the weighted A is ever formed.
+A step takes only a further QR, of R under the damping. The SVD is left for an R that is nearly singular, and
+for steps that a bound holds.
+
+Near a minimum, Gauss-Newton gains a fixed number of digits a step: one or two on noisy data, and half a digit
+under a robust loss. So the last steps add a secant estimate of the rest of the Hessian, which is dropped
+whenever a step is rejected or steepens the slope.
 """
 
 import math
-from functools import cached_property
 
 import numpy as np
 
 from gnopt.backend import Array, batches
-from gnopt.kernels.tall import reduce_rows
+from gnopt.kernels.secant import secant_step, updated_secant
+from gnopt.kernels.tall import conditioning, damped_step, predicted_decrease, reduce_rows
 from gnopt.matrices.explicit_jacobians import DenseJacobian, ExplicitJacobian
+from gnopt.optimize.problem import Step
 from gnopt.problems.least_squares.dense_model import DenseModel
-from gnopt.problems.least_squares.model import FAINT, Measures
-from gnopt.problems.least_squares.scales import or_one
+from gnopt.problems.least_squares.model import FAINT, Measures, ResidualModel
 from gnopt.threads import threaded_map
 
 # With more columns, LAPACK's blocked SVD of A is as quick as the kernel's two unblocked QRs for a bent step.
@@ -23,6 +29,13 @@ _MOST_COLUMNS = 100
 _RUN_ROWS = 1 << 14
 # A singular value is clearly more than the error of J if it is this many times as large.
 _RANK_MARGIN = 1e3
+# Secants are taken from this slope on. Sooner, they would measure the part of r that is about to go.
+_SECANT_SLOPE = 0.1
+# They end where the gradient is within this many times its rounding.
+_SECANT_MARGIN = 1e3
+# The first step is tried with this damping, and if that fails with the usual one. From a fair start,
+# this saves an iteration in one curve fit out of three.
+_BOLD_DAMPING = 1e-5
 _NO_WEIGHTS = np.empty(0)
 
 
@@ -33,7 +46,7 @@ def is_tall(J: ExplicitJacobian) -> bool:
 
 
 class TallJacobian:
-    """A = diag(weights)·J at x, with its ``triangle`` R and Qᵀb as ``projected_b``.
+    """A = diag(weights)·J at x, and ``reduced`` to an array that starts with the rows of [R | Qᵀb].
 
     Without a robust loss, ``weights`` is the number 1.
     """
@@ -51,12 +64,15 @@ class TallJacobian:
 
         reduced, squared_errors, squared_products = self._reduced(b)
         count = len(x)
-        self.triangle = reduced[:count, :count]
-        self.projected_b = reduced[:count, count]
+        self.reduced = reduced
         self._norms = np.sqrt(reduced[count, :count])
         size = math.sqrt(reduced[count, count])
         gradient = reduced[count + 1, :count]
         self.measures = Measures(gradient, size, math.sqrt(squared_errors), math.sqrt(squared_products))
+
+    def release(self) -> None:
+        """Let go of the long arrays. Only ``reduced`` and the measures can be used from then on."""
+        del self._J, self._weights
 
     def column_norms(self) -> Array:
         return self._norms
@@ -68,10 +84,9 @@ class TallJacobian:
             product *= self._weights
         return product
 
-    def projected(self, vector: Array) -> Array:
-        """Return Qᵀ·vector. The reflections are made again, since keeping them would take J's memory."""
-        count = self.shape[1]
-        return self._reduced(vector)[0][:count, count]
+    def reduced_with(self, vector: Array) -> Array:
+        """Return ``reduced`` for another b. Q is found anew, since keeping it takes as much room as J."""
+        return self._reduced(vector)[0]
 
     def _reduced(self, b: Array) -> tuple[Array, float, float]:
         rows, count = self.shape
@@ -92,23 +107,86 @@ class TallJacobian:
 class TallModel(DenseModel):
     """Its ``A`` is a ``TallJacobian``."""
 
+    _secant: Array | None = None
+
+    def step(self, damping: float) -> Step:
+        if self._steps:  # A step was rejected.
+            self._secant = None
+        if self._secant is not None:
+            velocity, predicted = secant_step(self.A.reduced, self._secant, self._scales, damping)
+            if predicted > 0 and self._stays_within_bounds(velocity):
+                self._steps += 1
+                return Step(velocity, predicted)
+            self._secant = None
+        return super().step(damping)
+
+    def release(self) -> bool:
+        if len(self.b) <= _RUN_ROWS:
+            return False
+        self.A.release()
+        self.point = self.point._replace(J=None, weights=None)  # type: ignore[arg-type]
+        del self.b
+        return True
+
+    @property
+    def first_damping(self) -> float:
+        return _BOLD_DAMPING
+
+    def least_retry_damping(self, velocity: Array) -> float:
+        return super().first_damping if self.trail.points == 1 else 0.0
+
     @property
     def factor(self) -> Array:
-        return self.A.triangle
+        count = len(self.x)
+        return self.A.reduced[:count, :count]
 
     def projected(self, vector: Array) -> Array:
-        return self.A.projected_b if vector is self.b else self.A.projected(vector)
+        count = len(self.x)
+        return self._reduced_with(vector)[:count, count]
 
-    @cached_property
+    @property
     def is_regular(self) -> bool:
-        # Dividing the columns by their peak norms instead shrinks no singular value by more than this factor.
-        shrinkage = min((self._scales / or_one(self.trail.peak_norms)).tolist())
-        threshold = max(FAINT, _RANK_MARGIN * self.problem.jacobians.rounding)
-        return self._system(self.free).count_above(threshold / min(shrinkage, 1)) == len(self.x)
+        if not self._is_well_conditioned:
+            return False
+        return bool(conditioning(self.A.reduced, self.trail.peak_norms)[0] > self._least_clear_value)
 
     def _measures(self) -> Measures:
         return self.A.measures
 
+    def _examine(self) -> None:
+        least_value, reducible = conditioning(self.A.reduced, self._scales)
+        self._least_clear_value = max(FAINT, _RANK_MARGIN * self.problem.jacobians.rounding)
+        is_held = self.free is not self.problem.residual.everywhere
+        self._is_well_conditioned = least_value > self._least_clear_value and not is_held
+        if self._is_well_conditioned:
+            self._note_rank(len(self.x))
+            self.slope = reducible / (self.size or 1)
+            self._learn_from(self.problem.latest)
+        else:
+            super()._examine()
+
+    def _learn_from(self, old: ResidualModel | None) -> None:
+        """Update the secant estimate with the step that led here, if the fit is closing in on a minimum."""
+        if not isinstance(old, TallModel) or not self.slope < old.slope < _SECANT_SLOPE or self.roughness:
+            return
+        self._secant = old._secant
+        gradient_rounding = self.problem.jacobians.rounding * self.size + self.residual_rounding
+        if old.slope * old.size > _SECANT_MARGIN * gradient_rounding:
+            if self._secant is None:
+                self._secant = np.zeros((len(self.x), len(self.x)))
+            self._secant = updated_secant(self._secant, old.A.reduced, self.A.reduced, old.x, self.x)
+
+    def _stays_within_bounds(self, velocity: Array) -> bool:
+        residual = self.problem.residual
+        return not residual.is_bounded or bool((self.moved(velocity) == self.x + velocity).all())
+
+    def _against(self, residual: Array, damping: float, free: Array) -> Array:
+        if self._is_well_conditioned and free is self.free:
+            return damped_step(self._reduced_with(residual), self._scales, damping)
+        return super()._against(residual, damping, free)
+
     def _predicted_decrease(self, velocity: Array) -> float:
-        change = self.A.triangle.dot(velocity)
-        return -float(change.dot(self.A.projected_b) + change.dot(change) / 2)
+        return predicted_decrease(self.A.reduced, velocity)
+
+    def _reduced_with(self, vector: Array) -> Array:
+        return self.A.reduced if vector is self.b else self.A.reduced_with(vector)

@@ -1,5 +1,6 @@
 """All that a fit remembers of the points it has passed through."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,22 @@ _FORGETTING = 0.9
 _LARGEST_LAG = 1e6
 
 
+class Bend(NamedTuple):
+    """A step of this scaled ``length`` had an acceleration of ``sharpness`` times that."""
+
+    sharpness: float
+    length: float
+
+
+UNMEASURED = Bend(sharpness=math.inf, length=0.0)
+
+
 class Trail(NamedTuple):
     """``sizes`` has the rows ``scales``, ``peak_norms`` and ``extents``, with an entry for each parameter.
 
     ``best_rank`` is the highest clear rank of J, over so many ``points``.
     ``restrained`` marks the parameters whose leaps had to be damped in the last step, if any had.
+    ``bend`` is the latest that was measured.
     """
 
     start: Array
@@ -24,15 +36,18 @@ class Trail(NamedTuple):
     best_rank: int
     points: int
     restrained: Array | None
+    bend: Bend
 
     @classmethod
     def starting_at(cls, x0: Array) -> "Trail":
-        return cls(x0, np.zeros((3, len(x0))), best_rank=0, points=0, restrained=None)
+        return cls(x0, np.zeros((3, len(x0))), best_rank=0, points=0, restrained=None, bend=UNMEASURED)
 
-    def through(self, x: Array, norms: Array, restrained: Array | None = None) -> "Trail":
+    def through(
+        self, x: Array, norms: Array, restrained: Array | None = None, bend: Bend = UNMEASURED
+    ) -> "Trail":
         """Return the trail once it has reached x, where J's columns have these norms."""
         sizes = extended_trail(self.sizes, x, norms, _FORGETTING, _LARGEST_LAG)
-        return Trail(self.start, sizes, self.best_rank, self.points + 1, restrained)
+        return Trail(self.start, sizes, self.best_rank, self.points + 1, restrained, bend)
 
     @property
     def scales(self) -> Array:

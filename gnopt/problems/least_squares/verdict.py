@@ -26,6 +26,7 @@ import numpy as np
 from gnopt.kernels.fitting import has_shrunk
 from gnopt.optimize.problem import Verdict
 from gnopt.problems.least_squares.plateaus import is_on_a_plateau, lost_directions, lower_point
+from gnopt.problems.least_squares.tolerances import curves_upward
 
 if TYPE_CHECKING:
     from gnopt.problems.least_squares.model import ResidualModel
@@ -59,10 +60,11 @@ def judge(model: "ResidualModel", stuck: bool) -> Verdict | None:
     verdict = _judge_within(model, problem.tol, stuck)
     if verdict is not None or problem.loosened is None:
         return verdict
-    # A looser tolerance may end a fit sooner, but not as a failure.
+    # A looser tolerance may end a fit sooner, but not as a failure, nor beside a saddle.
     verdict = _judge_within(model, problem.loosened(model.x, model.gradient, len(model.b)), stuck)
-    is_failure = verdict is not None and not verdict.converged and verdict.better is None
-    return None if is_failure else verdict
+    if verdict is None or verdict.better is not None:
+        return verdict
+    return verdict if verdict.converged and curves_upward(model) else None
 
 
 def _judge_within(model: "ResidualModel", tol: float, stuck: bool) -> Verdict | None:
