@@ -16,6 +16,7 @@ from gnopt.autodiff import lineage
 from gnopt.autodiff.checker import check_derivatives
 from gnopt.autodiff.custom import linear_primitive, primitive
 from gnopt.autodiff.functions import cube, relu, round_straight_through, sigmoid, sigmoid_derivative, uniform
+from gnopt.autodiff.interface.matrix_functions import expm
 from gnopt.autodiff.interface.reductions import logsumexp
 from gnopt.autodiff.interface.sparse_twins import (
     coo_array,
@@ -30,6 +31,7 @@ from gnopt.autodiff.interface.sparse_twins import (
     splu,
     spsolve,
 )
+from gnopt.autodiff.interface.special import spherical_in, spherical_jn, spherical_kn, spherical_yn
 from gnopt.autodiff.transforms import grad, hvp, jacobian, jvp, value_and_grad, vjp
 
 __all__ = [
@@ -43,6 +45,7 @@ __all__ = [
     "cube",
     "diags",
     "diags_array",
+    "expm",
     "factorized",
     "grad",
     "hvp",
@@ -56,6 +59,10 @@ __all__ = [
     "round_straight_through",
     "sigmoid",
     "sigmoid_derivative",
+    "spherical_in",
+    "spherical_jn",
+    "spherical_kn",
+    "spherical_yn",
     "splu",
     "spsolve",
     "uniform",

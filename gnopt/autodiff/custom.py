@@ -15,6 +15,7 @@ from gnopt.autodiff.interface.algebra import COMPOSED_UFUNCS
 from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.linear import chain_rule
 from gnopt.autodiff.primitives.elementwise import elementwise
+from gnopt.autodiff.primitives.special import INCOMPLETE
 from gnopt.autodiff.primitives.structure import Shape, shape_of
 from gnopt.autodiff.tracer import PRIMITIVES, Primitive, Tangents, concrete, dtype_of, is_complex, trace
 from gnopt.autodiff.transforms import as_float
@@ -22,7 +23,7 @@ from gnopt.backend import Array, namespace
 from gnopt.errors import InputError, TracingError
 from gnopt.pickling import PickledByValue, pickled_by_value
 
-_BUILT_IN = {*PRIMITIVES, *COMPOSED_UFUNCS}
+_BUILT_IN = {*PRIMITIVES, *COMPOSED_UFUNCS} - INCOMPLETE
 """The names that are taken when this module is imported, before any user has added one."""
 
 

@@ -11,6 +11,7 @@ from gnopt.autodiff.custom import _BUILT_IN
 from gnopt.autodiff.interface.algebra import COMPOSED_UFUNCS
 from gnopt.autodiff.tracer import trace
 from tests.autodiff.functions import BINARY, ON_AXES, PRODUCTS, UNARY, joined
+from tests.autodiff.scientific import SCIENTIFIC
 
 SHAPES = arrays.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=3)
 PAIRS = arrays.mutually_broadcastable_shapes(num_shapes=2, max_dims=3, min_side=0, max_side=3).map(
@@ -104,6 +105,7 @@ def test_no_primitive_is_left_out():
     cases += [(lambda x, function=function: function(x, 0), [(2, 2)]) for function in ON_AXES.values()]
     cases += [(function, shapes(2, 2, 2)) for function, shapes in PRODUCTS.values()]
     cases += [(scalars_joined, [(2,)])]
+    cases += [(function, [(6,)]) for function in SCIENTIFIC.values()]
     used = set()
     for case in cases:
         function, x = joined(*case)

@@ -235,8 +235,8 @@ class TestOwnPrimitives:
         autodiff.check_derivatives(erfi, [0.3, 0.8], order=3)
 
     def test_a_ufunc_is_then_traced_everywhere(self):
-        autodiff.primitive(scipy.special.dawsn, lambda y, x: 1 - 2 * x * y)
-        autodiff.check_derivatives(scipy.special.dawsn, [0.3, 0.8], order=3)
+        autodiff.primitive(scipy.special.spence, lambda y, x: np.log(x) / (1 - x))
+        autodiff.check_derivatives(scipy.special.spence, [0.3, 0.8], order=3)
 
     def test_by_a_jvp(self, rng):
         def rule(dx, y, a, b):

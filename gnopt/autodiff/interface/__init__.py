@@ -10,12 +10,15 @@ from gnopt.autodiff.interface import (
     array,
     complex_numbers,
     einsum,
+    fourier,
     images,
+    matrix_functions,
     numerics,
     queries,
     rearranging,
     reductions,
     sparse,
+    special,
 )
 
 __all__ = [
@@ -23,10 +26,13 @@ __all__ = [
     "array",
     "complex_numbers",
     "einsum",
+    "fourier",
     "images",
+    "matrix_functions",
     "numerics",
     "queries",
     "rearranging",
     "reductions",
     "sparse",
+    "special",
 ]

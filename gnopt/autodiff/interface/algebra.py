@@ -1,5 +1,6 @@
 """NumPy's products, and its entrywise functions that are composed of primitives."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from gnopt.autodiff.incidents import refusal
 from gnopt.autodiff.interface.registry import implements
 from gnopt.autodiff.interface.shapes import operand, ravel, reshape
-from gnopt.autodiff.primitives import products
+from gnopt.autodiff.primitives import products, special
 from gnopt.autodiff.primitives.determinant import determinant
 from gnopt.autodiff.primitives.elementwise import (
     divide,
@@ -84,6 +85,17 @@ def _inner(a: Array, b: Array) -> Array:
 @implements(np.outer)
 def _outer(a: Array, b: Array) -> Array:
     return ravel(operand(a))[:, None] * ravel(operand(b))
+
+
+@implements(np.kron)
+def _kron(a: Array, b: Array) -> Array:
+    """Give each axis of a an axis of b beside it, multiply, and merge the pairs."""
+    a = operand(a)
+    b = operand(b)
+    lengths = list(itertools.zip_longest(shape_of(a)[::-1], shape_of(b)[::-1], fillvalue=1))[::-1]
+    spread_a = reshape(a, [length for of_a, _ in lengths for length in (of_a, 1)])
+    spread_b = reshape(b, [length for _, of_b in lengths for length in (1, of_b)])
+    return reshape(spread_a * spread_b, [of_a * of_b for of_a, of_b in lengths])
 
 
 @implements(np.vdot)
@@ -193,7 +205,11 @@ def _where(condition: Array, *branches: Array) -> Array | tuple[Array, ...]:
     return select(np.not_equal(condition, 0), *map(operand, branches))
 
 
-COMPOSED_UFUNCS: dict[str, Callable[..., Array]] = {
+def _ignoring_nan(extreme: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    return select(np.isnan(a), b, select(np.isnan(b), a, extreme(a, b)))
+
+
+COMPOSED_UFUNCS: dict[str, Callable[..., Any]] = {
     "matmul": _matmul,
     "positive": lambda x: x * 1,
     "conjugate": lambda x: x * 1,
@@ -206,6 +222,15 @@ COMPOSED_UFUNCS: dict[str, Callable[..., Array]] = {
     "degrees": lambda x: x * (180 / math.pi),
     "psi": lambda x: polygamma(x, order=0),
     "xlogy": lambda x, y: scale(x, np.log(y)),
+    "xlog1py": lambda x, y: scale(x, np.log1p(y)),
+    "heaviside": lambda x, at_zero: select(np.equal(x, 0), at_zero, (np.sign(x) + 1) / 2),
+    "fmax": lambda a, b: _ignoring_nan(np.maximum, a, b),
+    "fmin": lambda a, b: _ignoring_nan(np.minimum, a, b),
+    "logaddexp2": lambda a, b: logaddexp(a * math.log(2), b * math.log(2)) / math.log(2),
+    "vecdot": lambda a, b: np.sum(a.conj() * b, axis=-1),
+    "matvec": lambda a, b: _matmul(a, b[..., None])[..., 0],
+    "voigt_profile": special.voigt_profile,
+    "sici": lambda x: (special.sine_integral(x), special.cosine_integral(x)),
     "expit": sigmoid,
     "log_expit": lambda x: -logaddexp(0, -x),
 }

@@ -1,11 +1,13 @@
 """NumPy's numerical routines, written in the functions that can already be traced."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from gnopt.autodiff.interface.registry import implements
-from gnopt.autodiff.interface.shapes import operand
+from gnopt.autodiff.interface.shapes import on_host, operand
 from gnopt.autodiff.tracer import Operand
 from gnopt.backend import Array
 
@@ -39,6 +41,71 @@ def _convolve(a: Array, v: Array, mode: str = "full") -> Array:
     }[mode]
     windows = np.arange(first, first + count)[:, None] + np.arange(reach, -1, -1)
     return np.pad(long, reach)[windows] @ short
+
+
+@implements(np.correlate)
+def _correlate(a: Array, v: Array, mode: str = "valid") -> Array:
+    a = operand(a)
+    v = operand(v)
+    if len(a) < len(v):  # NumPy then exchanges them, which moves the middle of an even length.
+        return _correlate(v, a, mode)[::-1].conj()
+    return _convolve(a, v[::-1].conj(), mode)
+
+
+@implements(np.gradient)
+def _gradient(f: Array, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    f = operand(f)
+    axes = normalize_axis_tuple(range(f.ndim) if axis is None else axis, f.ndim)
+    if len(spacings) <= 1 and all(np.ndim(spacing) == 0 for spacing in spacings):
+        spacings = (spacings or (1.0,)) * len(axes)
+    slopes = []
+    for along, spacing in zip(axes, spacings, strict=True):
+        slope = _slopes(np.moveaxis(f, along, -1), operand(spacing), edge_order)
+        slopes.append(np.moveaxis(slope, -1, along))
+    return slopes[0] if len(slopes) == 1 else tuple(slopes)
+
+
+def _slopes(f: Array, spacing: Array, edge_order: int) -> Array:
+    """Return, along the last axis, the slopes of the parabolas through each three neighbours."""
+    if edge_order not in (1, 2) or f.shape[-1] <= edge_order:
+        raise ValueError(f"numpy.gradient cannot take edge_order={edge_order} on {f.shape[-1]} points")
+    if np.ndim(spacing) == 0:
+        widths = spacing * np.ones(f.shape[-1] - 1, f.real.dtype)
+    else:
+        widths = np.diff(spacing)
+    chords = np.diff(f) / widths
+    bends = np.diff(chords) / (widths[:-1] + widths[1:])
+    first = chords[..., :1]
+    last = chords[..., -1:]
+    if edge_order == 2:
+        first = first - bends[..., :1] * widths[0]
+        last = last + bends[..., -1:] * widths[-1]
+    return np.concatenate([first, chords[..., :-1] + bends * widths[:-1], last], axis=-1)
+
+
+@implements(np.vander)
+def _vander(x: Array, N: int | None = None, increasing: bool = False) -> Array:
+    degrees = np.arange(len(x) if N is None else N, dtype=x.real.dtype)
+    return x[:, None] ** (degrees if increasing else degrees[::-1])
+
+
+@implements(np.piecewise)
+def _piecewise(x: Array, condlist: Any, funclist: Sequence[Any], *args: Any, **kwargs: Any) -> Array:
+    """Each function sees only the entries of its own piece, and the last condition that holds wins."""
+    x = operand(x)
+    masks = list(np.reshape(on_host(operand(condlist)), (-1, x.size)).astype(bool))
+    if len(funclist) == len(masks) + 1:
+        masks.append(~np.any(masks, axis=0))
+    entries = np.ravel(x)
+    result = np.zeros(x.size, x.dtype)
+    for mask, function in zip(masks, funclist, strict=True):
+        if not mask.any():
+            continue
+        piece = function(entries[mask], *args, **kwargs) if callable(function) else function
+        # Entry k of the piece goes to the place of the k-th True.
+        spread = np.broadcast_to(piece, np.count_nonzero(mask))[np.cumsum(mask) - 1]
+        result = np.where(mask, spread, result)
+    return result.astype(x.dtype).reshape(x.shape)
 
 
 @implements(np.trapezoid)

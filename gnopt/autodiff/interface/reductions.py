@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from gnopt.autodiff.incidents import refusal
+from gnopt.autodiff.inside_scipy import TWINS
 from gnopt.autodiff.interface.complex_numbers import squared_modulus
 from gnopt.autodiff.interface.registry import implements
 from gnopt.autodiff.interface.shapes import concatenate, operand, ravel
@@ -60,6 +61,9 @@ def logsumexp(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
     return result if keepdims else np.squeeze(result, _axes(result, axis))
 
 
+TWINS.add("logsumexp")
+
+
 def _count(a: Array, axis: Any) -> int:
     return math.prod(a.shape[k] for k in _axes(a, axis))
 
@@ -79,6 +83,22 @@ def _var(a: Array, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -
 @implements(np.std)
 def _std(a: Array, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Array:
     return np.sqrt(_var(a, axis, ddof=ddof, keepdims=keepdims))
+
+
+@implements(np.nansum)
+def _nansum(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return np.sum(np.nan_to_num(a, posinf=np.inf, neginf=-np.inf), axis, keepdims=keepdims)
+
+
+@implements(np.nanmean)
+def _nanmean(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    counts = np.sum((~np.isnan(a)).astype(a.dtype), axis, keepdims=keepdims)
+    return _nansum(a, axis, keepdims=keepdims) / counts
+
+
+@implements(np.ptp)
+def _ptp(a: Array, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
 
 
 @implements(np.trace)

@@ -93,7 +93,7 @@ class SparseLU:
 
 
 def splu(A: Any) -> SparseLU:
-    """SciPy's ``splu``, of which only ``solve`` is kept. The matrix and the right-hand sides may be traced."""
+    """SciPy's ``splu``, with only ``solve``. The matrix and the right-hand sides may be traced."""
     matrix = sparse_or_dense(A if isinstance(A, SparseMatrix) else coo_array(A))
     if not holds_traced(matrix.values):  # Its owner may write to it between solves.
         matrix = replace(matrix, values=matrix.values.copy())

@@ -22,7 +22,7 @@ Partial: TypeAlias = Callable[..., Operand]
 _SATURATED_SLOPE = 1 / 64
 """Down to here, 1 − tanh² x has lost at most six bits."""
 
-_FADDEEVA_RADIUS = 30
+FADDEEVA_RADIUS = 30
 _FADDEEVA_TERMS = 7
 """At that radius the formula has lost three digits, and a series of this length is exact to rounding."""
 
@@ -47,7 +47,7 @@ def elementwise(name: str, compute: Callable[..., Array], *partials: Partial) ->
     return Primitive(name, compute, linearize, elementwise=True)
 
 
-def _pointwise(name: str, compute: Callable[..., Array], *partials: Partial) -> Primitive:
+def pointwise(name: str, compute: Callable[..., Array], *partials: Partial) -> Primitive:
     """Return the same for a ``compute`` that holds no arrays, and so may see its operands transposed."""
     primitive = elementwise(name, keeps_layout(compute), *partials)
     primitive.on_host = compute
@@ -56,17 +56,17 @@ def _pointwise(name: str, compute: Callable[..., Array], *partials: Partial) -> 
 
 def _ufunc(name: str, *partials: Partial) -> Primitive:
     """Return the primitive for NumPy's or CuPy's function of this name."""
-    primitive = _pointwise(name, lambda *operands: getattr(namespace(*operands), name)(*operands), *partials)
+    primitive = pointwise(name, lambda *operands: getattr(namespace(*operands), name)(*operands), *partials)
     primitive.on_host = getattr(np, name)
     return primitive
 
 
-def _special(name: str, *partials: Partial) -> Primitive:
+def special(name: str, *partials: Partial) -> Primitive:
     """Return the primitive for the function of this name in ``scipy.special``."""
-    return _pointwise(name, lambda x: getattr(scipy_module("special", x), name)(x), *partials)
+    return pointwise(name, lambda *x: getattr(scipy_module("special", *x), name)(*x), *partials)
 
 
-def _allow_complex(*primitives: Primitive) -> None:
+def allow_complex(*primitives: Primitive) -> None:
     for primitive in primitives:
         primitive.takes_complex = True
 
@@ -169,13 +169,18 @@ def _over_squared_radius(numerator: Array, a: Array, b: Array) -> Array:
     return numerator / radius / radius
 
 
-def _faddeeva_partial(w: Array, z: Array) -> Array:
-    """w′ = 2i/√π − 2zw. Far from 0 that cancels, and the asymptotic series takes over."""
-    is_far = (abs(z) > _FADDEEVA_RADIUS) & (imag(z) >= 0)
-    inverse_square = select(is_far, z, 1) ** -2.0
-    series: Array | float = 0
+def asymptotic_series(inverse_square: Array) -> Array:
+    """Return Σₖ (2k − 1)!!/(2z²)ᵏ from k = 1, which is how the error functions behave far from 0."""
+    series: Array = 0
     for k in range(_FADDEEVA_TERMS, 0, -1):
         series = (k - 0.5) * inverse_square * (1 + series)
+    return series
+
+
+def _faddeeva_partial(w: Array, z: Array) -> Array:
+    """w′ = 2i/√π − 2zw. Far from 0 that cancels, and the asymptotic series takes over."""
+    is_far = (abs(z) > FADDEEVA_RADIUS) & (imag(z) >= 0)
+    series = asymptotic_series(select(is_far, z, 1) ** -2.0)
     constant = 2j / math.sqrt(math.pi)
     return select(is_far, -constant * series, constant - 2 * z * w)
 
@@ -244,7 +249,7 @@ bitwise_xor = _ufunc("bitwise_xor")
 logical_and = _ufunc("logical_and")
 logical_or = _ufunc("logical_or")
 logical_not = _ufunc("logical_not")
-_allow_complex(rint, equal, not_equal, less, less_equal, greater, greater_equal, isfinite, isnan, isinf)
+allow_complex(rint, equal, not_equal, less, less_equal, greater, greater_equal, isfinite, isnan, isinf)
 
 # Arithmetic
 
@@ -263,7 +268,7 @@ arctan2 = _ufunc(
 logaddexp = _ufunc("logaddexp", lambda y, a, b: sigmoid(a - b), lambda y, a, b: sigmoid(b - a))
 remainder = _ufunc("remainder", lambda *_: 1, lambda y, a, b: -floor_divide(a, b))
 
-scale: Primitive = _pointwise("scale", _scale, lambda y, a, b: b, lambda y, a, b: a)
+scale: Primitive = pointwise("scale", _scale, lambda y, a, b: b, lambda y, a, b: a)
 """A product in which zero beats infinity and NaN, so that a dropped branch cannot spoil a derivative."""
 
 select: Primitive = Primitive(
@@ -278,7 +283,7 @@ A ``select`` would hold its mask at points nearby. This lets ``singularities`` t
 slope 0, from the 0/0 of x/|x| at the origin, which is gone at the next point and leaves the slope unknown.
 """
 
-_allow_complex(add, subtract, negative, multiply, divide, power, scale, select)
+allow_complex(add, subtract, negative, multiply, divide, power, scale, select)
 
 # Besides ``select``, only these are ever applied to tangents.
 add.transpose = lambda g, *_: g
@@ -310,39 +315,37 @@ tanh: Primitive = _ufunc("tanh", _tanh_partial)
 arcsinh = _ufunc("arcsinh", _inverse_partial(lambda x: 1 / hypot(x, 1), cosh))
 arccosh = _ufunc("arccosh", _inverse_partial(lambda x: 1 / sqrt(x - 1) / sqrt(x + 1), sinh))
 arctanh = _ufunc("arctanh", lambda y, x: 1 / ((1 - x) * (1 + x)))
-_allow_complex(square, sqrt, exp, exp2, expm1, log, log2, log10, log1p)
-_allow_complex(sin, cos, tan, arcsin, arccos, arctan, sinh, cosh, tanh, arcsinh, arccosh, arctanh)
+allow_complex(square, sqrt, exp, exp2, expm1, log, log2, log10, log1p)
+allow_complex(sin, cos, tan, arcsin, arccos, arctan, sinh, cosh, tanh, arcsinh, arccosh, arctanh)
 
 # Special functions
 
-erf = _special("erf", lambda y, x: 2 / math.sqrt(math.pi) * exp(-x * x))
-erfc = _special("erfc", lambda y, x: -2 / math.sqrt(math.pi) * exp(-x * x))
-wofz = _special("wofz", _faddeeva_partial)
-ndtr = _special("ndtr", lambda y, x: exp(-x * x / 2) / math.sqrt(2 * math.pi))
-gammaln = _special("gammaln", lambda y, x: polygamma(x, order=0))
-gamma = _special("gamma", lambda y, x: y * polygamma(x, order=0))
+erf = special("erf", lambda y, x: 2 / math.sqrt(math.pi) * exp(-x * x))
+erfc = special("erfc", lambda y, x: -2 / math.sqrt(math.pi) * exp(-x * x))
+wofz = special("wofz", _faddeeva_partial)
+ndtr = special("ndtr", lambda y, x: exp(-x * x / 2) / math.sqrt(2 * math.pi))
+gammaln = special("gammaln", lambda y, x: polygamma(x, order=0))
+gamma = special("gamma", lambda y, x: y * polygamma(x, order=0))
 polygamma: Primitive = elementwise(
     "polygamma", _polygamma, lambda y, x, *, order: polygamma(x, order=order + 1)
 )
-_allow_complex(erf, erfc, wofz)
+allow_complex(erf, erfc, wofz)
 
 # Activations, and other functions that NumPy lacks
 
-sigmoid: Primitive = _pointwise("sigmoid", _sigmoid, lambda y, x: sigmoid_derivative(x))
+sigmoid: Primitive = pointwise("sigmoid", _sigmoid, lambda y, x: sigmoid_derivative(x))
 """σ(x) = 1/(1 + e⁻ˣ)."""
 
-sigmoid_derivative: Primitive = _pointwise(
-    "sigmoid_derivative", _sigmoid_slope, lambda y, x: -y * tanh(x / 2)
-)
+sigmoid_derivative: Primitive = pointwise("sigmoid_derivative", _sigmoid_slope, lambda y, x: -y * tanh(x / 2))
 """σ(x)·σ(−x), accurate in both tails."""
 
-tanh_derivative: Primitive = _pointwise("tanh_derivative", _tanh_slope, lambda slope, x, y: -2 * slope * y)
+tanh_derivative: Primitive = pointwise("tanh_derivative", _tanh_slope, lambda slope, x, y: -2 * slope * y)
 """1/cosh² x, accurate in both tails. Its second operand, tanh x, only saves work and is not varied."""
 
-relu = _pointwise("relu", lambda x: namespace(x).maximum(x, 0), lambda y, x: indicator(greater(x, 0), y))
+relu = pointwise("relu", lambda x: namespace(x).maximum(x, 0), lambda y, x: indicator(greater(x, 0), y))
 """max(x, 0), with slope 0 at 0."""
 
-leaky_relu = _pointwise(
+leaky_relu = pointwise(
     "leaky_relu",
     lambda x, *, slope: namespace(x).where(x > 0, x, slope * x),
     lambda y, x, *, slope: select(greater(x, 0), indicator(True, y), slope),

@@ -15,8 +15,8 @@ from gnopt.autodiff.primitives.structure import scatter, stretch, take
 from gnopt.autodiff.tracer import Primitive, Tangents
 from gnopt.backend import Array, namespace, scipy_module, to_host
 
-_KEPT_FACTORISATIONS = 2
-"""A solve, its tangents and its transposes share one, as do time steps. Split steps alternate between two."""
+_KEPT_FACTORISATIONS = 4
+"""A solve, its tangents and its transposes share one, as do time steps. Split steps take turns with a few."""
 
 
 def sparse_product(x: Array, values: Array, rows: Array, columns: Array, *, length: int) -> Array:
