@@ -27,7 +27,7 @@ def square(x):
 
 
 def each(names, call):
-    return {name: lambda x, f=getattr(sp, name): flat(call(f, x)) for name in names.split()}
+    return {name: lambda x, name=name: flat(call(getattr(sp, name), x)) for name in names.split()}
 
 
 SPECIAL = {

@@ -43,8 +43,8 @@ def test_a_transform_is_its_own_derivative(name, rng):
     for module in [module for module in (scipy.fft, np.fft) if hasattr(module, name)]:
         for case in cases:
 
-            def transform(x, function=getattr(module, name), case=case):
-                return flat(function(x + 1j * x[::-1] if takes_complex else x, **case))
+            def transform(x, module=module, case=case):
+                return flat(getattr(module, name)(x + 1j * x[::-1] if takes_complex else x, **case))
 
             expected = transform(x), transform(v)
             np.testing.assert_allclose(autodiff.jvp(transform, x, v), expected, atol=1e-12)
@@ -66,8 +66,18 @@ def test_bessel_functions_at_zero():
 
 @pytest.mark.parametrize(
     "function",
-    [sp.erfcx, sp.dawsn, sp.i0e, sp.k0e, sp.k1e, lambda x: sp.i1e(-x), lambda x: sp.ive(2.5, x)]
-    + [lambda x: sp.log_ndtr(-x), lambda x: sp.exprel(-x), lambda x: sp.voigt_profile(x, 1, 0.5)],
+    [
+        sp.erfcx,
+        sp.dawsn,
+        sp.i0e,
+        sp.k0e,
+        sp.k1e,
+        lambda x: sp.i1e(-x),
+        lambda x: sp.ive(2.5, x),
+        lambda x: sp.log_ndtr(-x),
+        lambda x: sp.exprel(-x),
+        lambda x: sp.voigt_profile(x, 1, 0.5),
+    ],
 )
 def test_slopes_are_accurate_in_the_tails(function):
     x = np.array([25, 50, 900, 1100, 3e3, 1e4, 1e8])

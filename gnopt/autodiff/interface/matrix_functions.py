@@ -14,7 +14,7 @@ from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.primitives import decompositions
 from gnopt.autodiff.primitives.elementwise import select
 from gnopt.autodiff.primitives.products import matmul, solve
-from gnopt.autodiff.primitives.structure import swap
+from gnopt.autodiff.primitives.structure import cast, swap
 from gnopt.autodiff.tracer import Primitive
 from gnopt.backend import Array, namespace
 
@@ -143,7 +143,7 @@ def expm(A: Any) -> Array:
     counts = halvings(A)
     exponential = _pade_approximant(A * np.exp2(-counts))
     with beyond_doubt():
-        for done in range(int(np.max(counts).astype(int))):
+        for done in range(int(cast(np.max(counts), dtype="int64"))):
             exponential = select(counts > done, matmul(exponential, exponential), exponential)
     return exponential
 

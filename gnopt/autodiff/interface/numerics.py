@@ -69,10 +69,8 @@ def _slopes(f: Array, spacing: Array, edge_order: int) -> Array:
     """Return, along the last axis, the slopes of the parabolas through each three neighbours."""
     if edge_order not in (1, 2) or f.shape[-1] <= edge_order:
         raise ValueError(f"numpy.gradient cannot take edge_order={edge_order} on {f.shape[-1]} points")
-    if np.ndim(spacing) == 0:
-        widths = spacing * np.ones(f.shape[-1] - 1, f.real.dtype)
-    else:
-        widths = np.diff(spacing)
+    steps = np.diff(spacing) if np.ndim(spacing) else spacing
+    widths = steps * np.ones(f.shape[-1] - 1, f.real.dtype)
     chords = np.diff(f) / widths
     bends = np.diff(chords) / (widths[:-1] + widths[1:])
     first = chords[..., :1]

@@ -92,7 +92,7 @@ k1e: Primitive = special("k1e", lambda y, x: _scaled_k_slope(k0e(x) + y / x, y, 
 
 
 def _spherical(name: str, sign_below: int, sign_above: int) -> Callable[..., Array]:
-    """Return f(x, n, derivative), for which (2n + 1)·f′ₙ = ±n·fₙ₋₁ ± (n + 1)·fₙ₊₁. The orders are integers."""
+    """Return f(x, n, derivative), for which (2n + 1)·f′ₙ = ±n·fₙ₋₁ ± (n + 1)·fₙ₊₁."""
     function = getattr(scipy.special, name)
 
     def slope(x: Array, n: Array) -> Array:

@@ -367,7 +367,8 @@ uniform.has_fixed_rule = False  # A plan would keep the draws.
 # Parts of complex numbers. ``autodiff.linear`` gives the pairing under which these are the transposes.
 
 imag: Primitive = linear("imag", lambda z: z.imag, lambda g, _: multiply(g, -1j))
-"""The imaginary part."""
+"""The imaginary part. That of a real value is constant."""
+imag.linearize = lambda tangents, _, z: imag(tangents[0]) if is_complex(z) else None
 
 conjugate: Primitive = linear("conjugate", lambda z: namespace(z).conjugate(z), lambda g, _: conjugate(g))
 """The complex conjugate."""
