@@ -16,7 +16,7 @@ from gnopt.autodiff import lineage
 from gnopt.autodiff.checker import check_derivatives
 from gnopt.autodiff.custom import linear_primitive, primitive
 from gnopt.autodiff.functions import cube, relu, round_straight_through, sigmoid, sigmoid_derivative, uniform
-from gnopt.autodiff.interface.matrix_functions import expm
+from gnopt.autodiff.interface.matrix_functions import expm, solve_triangular
 from gnopt.autodiff.interface.reductions import logsumexp
 from gnopt.autodiff.interface.sparse_twins import (
     coo_array,
@@ -59,6 +59,7 @@ __all__ = [
     "round_straight_through",
     "sigmoid",
     "sigmoid_derivative",
+    "solve_triangular",
     "spherical_in",
     "spherical_jn",
     "spherical_kn",

@@ -1,6 +1,7 @@
 """Functions of a vector of six entries in ±(0.2, 0.9), which between them use the rules that fitters need."""
 
 import numpy as np
+import scipy.signal
 import scipy.sparse
 import scipy.special as sp
 from numpy import linalg
@@ -56,6 +57,7 @@ MATRICES = {
     "lstsq": lambda x: flat(*linalg.lstsq(np.vander(x + GRID, 3), np.sin(x))),
     "pinv": lambda x: flat(linalg.pinv(x.reshape(2, 3)), linalg.pinv(x.reshape(3, 2))),
     "powers": lambda x: flat(linalg.matrix_power(square(x), -3), linalg.multi_dot([x[:3], square(x), x[3:]])),
+    "triangular": lambda x: ad.solve_triangular(square(x), x[:3], lower=True),
     "kron": lambda x: np.kron(x[:2], x.reshape(2, 3)),
     "vecdot": lambda x: np.vecdot(x.reshape(2, 3), x[:3]),
     "expm": lambda x: ad.expm(-square(x) * GRID[:, None, None]),
@@ -67,6 +69,13 @@ NUMERICS = {
     ),
     "correlate": lambda x: flat(np.correlate(x[:2], x * 1j, "same"), np.correlate(x, x[:4], "same")),
     "piecewise": lambda x: np.piecewise(x, [x > 0, x > 0.6], [np.log, x[0], lambda x: x**2]),
+    "block": lambda x: np.block([[x[:4].reshape(2, 2), x[4:, None]], [np.zeros((1, 2)), x[0]]]),
+    "insert": lambda x: flat(np.insert(x, [0, 2], 1), np.insert(GRID, 1, x[:2]), np.dstack([x, GRID])),
+    "meshgrid": lambda x: np.hypot(*np.meshgrid(x, GRID[:2])),
+    "bincount": lambda x: np.bincount(ROWS, x, minlength=4),
+    "ends": lambda x: flat(np.diff(x, prepend=0, append=x[:2]), np.interp(4 * x, GRID, x, x[0], 0)),
+    "p-norm": lambda x: linalg.norm(x.reshape(2, 3), 3, axis=1),
+    "fftconvolve": lambda x: flat(scipy.signal.fftconvolve(x, GRID, "same")),
     "steps": lambda x: np.heaviside(x, 0.5) * np.logaddexp2(x, 1) + np.ptp(x),
     "missing": lambda x: flat(
         np.nanmean(x + np.where(GRID < 1, np.nan, 0)), np.fmax(x, [np.nan, 0] * 3), np.fmin(0, x)

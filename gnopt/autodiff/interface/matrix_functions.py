@@ -121,6 +121,13 @@ def _matrix_power(a: Array, n: int) -> Array:
     return power @ a if n % 2 else power
 
 
+@twin(scipy.linalg.solve_triangular)
+def solve_triangular(a: Any, b: Any, *, lower: bool = False) -> Array:
+    """SciPy's ``solve_triangular``: a⁻¹b, reading one triangle of a. Either may be traced."""
+    a = _square(a)
+    return np.linalg.solve(np.tril(a) if lower else np.triu(a), operand(b))
+
+
 def _halvings(A: Array) -> Array:
     xp = namespace(A)
     norms = abs(A).sum(axis=-2, keepdims=True).max(axis=-1, keepdims=True)

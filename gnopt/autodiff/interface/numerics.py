@@ -17,8 +17,17 @@ _SINC_SERIES_DEGREE = 14
 
 
 @implements(np.interp)
-def _interp(x: Array, xp: Array, fp: Array) -> Array:
+def _interp(x: Array, xp: Array, fp: Array, left: Array | None = None, right: Array | None = None) -> Array:
     x, xp, fp = map(operand, (x, xp, fp))
+    values = _interpolated(x, xp, fp)
+    if left is not None:
+        values = np.where(x < xp[0], left, values)
+    if right is not None:
+        values = np.where(x > xp[-1], right, values)
+    return values
+
+
+def _interpolated(x: Array, xp: Array, fp: Array) -> Array:
     if len(xp) == 1:
         return fp[0] + 0 * x
     interval = np.clip(np.searchsorted(xp, x, "right") - 1, 0, len(xp) - 2)

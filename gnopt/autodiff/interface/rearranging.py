@@ -1,14 +1,14 @@
-"""NumPy's functions that only copy entries, or fill in constants."""
+"""NumPy's functions that only copy or collect entries, or fill in constants."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from gnopt.autodiff.incidents import refusal
 from gnopt.autodiff.interface.registry import FUNCTIONS, implements, implements_each
-from gnopt.autodiff.interface.shapes import on_host, operand, positions, ravel, reshape
-from gnopt.autodiff.primitives.structure import assemble, take
+from gnopt.autodiff.interface.shapes import concatenate, on_host, operand, positions, ravel, reshape
+from gnopt.autodiff.primitives.structure import assemble, scatter, take
 from gnopt.autodiff.tracer import Tracer, concrete
 from gnopt.backend import Array
 
@@ -26,6 +26,61 @@ def _rearranged(function: Callable[..., Array], a: Array, *args: Any, **kwargs: 
     after_the_zero = ((1, a.size + 1, 1),)
     entries = assemble(ravel(a), ranges=(after_the_zero,), shape=(a.size + 1,))
     return reshape(take(entries, sources.ravel()), sources.shape)
+
+
+def _combined(function: Callable[[list[Any]], Any], arrays: Sequence[Any]) -> Any:
+    """Do the same for a function of several arrays, which may be in nested lists."""
+    pieces: list[Array] = []
+
+    def numbered(item: Any) -> Any:
+        if isinstance(item, list):
+            return [numbered(part) for part in item]
+        piece = operand(item)
+        earlier = sum(other.size for other in pieces)
+        pieces.append(ravel(piece))
+        return earlier + positions(np.shape(piece))
+
+    sources = function(numbered(list(arrays)))
+    return reshape(take(concatenate(pieces), sources.ravel()), sources.shape)
+
+
+@implements(np.block)
+def _block(arrays: Any) -> Array:
+    return _combined(lambda numbered: np.block(numbered[0]), [arrays])
+
+
+@implements(np.dstack)
+def _dstack(tup: Sequence[Array]) -> Array:
+    return _combined(np.dstack, [operand(piece) for piece in tup])
+
+
+@implements(np.insert)
+def _insert(arr: Array, obj: Any, values: Array, axis: int | None = None) -> Array:
+    arr = operand(arr)
+    if arr.dtype.kind not in "fc":
+        raise refusal("numpy.insert would round traced values to the integers of its array")
+    inserted = _combined(lambda pair: np.insert(pair[0], on_host(obj), pair[1], axis), [arr, operand(values)])
+    return inserted.astype(arr.dtype, copy=False)
+
+
+@implements(np.meshgrid)
+def _meshgrid(*xi: Array, indexing: Any = "xy", sparse: bool = False) -> tuple[Array, ...]:
+    axes = [operand(x) for x in xi]
+    grids = np.meshgrid(*[positions(np.shape(x)) for x in axes], indexing=indexing, sparse=sparse)
+    return tuple(
+        reshape(take(ravel(x), grid.ravel()), grid.shape) for x, grid in zip(axes, grids, strict=True)
+    )
+
+
+@implements(np.bincount)
+def _bincount(x: Array, weights: Array | None = None, minlength: int = 0) -> Array:
+    bins = np.asarray(on_host(x))
+    counts = np.bincount(bins, minlength=minlength)
+    if weights is None:
+        return counts
+    if np.shape(weights) != bins.shape:
+        raise ValueError(f"the weights have shape {np.shape(weights)}, but the bins {bins.shape}")
+    return scatter(operand(weights).astype(np.float64), bins.astype(np.intp), length=len(counts))
 
 
 @implements(np.sort)

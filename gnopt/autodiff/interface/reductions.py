@@ -16,7 +16,7 @@ from gnopt.autodiff.interface.shapes import concatenate, operand, ravel
 from gnopt.autodiff.primitives import reductions, structure
 from gnopt.autodiff.primitives.structure import shape_of
 from gnopt.autodiff.tracer import is_complex
-from gnopt.backend import Array
+from gnopt.backend import Array, is_number
 
 
 def _axes(a: Array, axis: Any) -> tuple[int, ...]:
@@ -115,6 +115,8 @@ def _norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -
         return np.sum(abs(x), axis, keepdims=keepdims)
     if ord == np.inf and of_vectors:
         return np.max(abs(x), axis, keepdims=keepdims)
+    if of_vectors and is_number(ord) and ord > 1:
+        return np.sum(abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
     raise refusal(f"numpy.linalg.norm has no derivative rule for ord={ord!r}")
 
 
@@ -127,7 +129,15 @@ def _cumsum(a: Array, axis: int | None = None) -> Array:
 
 
 @implements(np.diff)
-def _diff(a: Array, n: int = 1, axis: int = -1) -> Array:
+def _diff(a: Array, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
+    if prepend is not None or append is not None:
+        a = operand(a)
+        one_layer = list(a.shape)
+        one_layer[axis] = 1
+        pieces = [piece for piece in (prepend, a, append) if piece is not None]
+        a = concatenate(
+            [piece if np.ndim(piece) else np.broadcast_to(piece, one_layer) for piece in pieces], axis
+        )
     a = np.moveaxis(a, axis, 0)
     for _ in range(n):
         a = a[1:] - a[:-1]
