@@ -40,7 +40,8 @@ def raise_if_twin_exists(error: Exception) -> None:
     """If the error arose in a function of SciPy's that has a twin, raise a refusal that names the twin."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     names = [_function_name(frame) for frame in frames if _module(frame).startswith("scipy.")]
-    if "dtype('O')" in str(error) and _names_a_factorisation(frames[-1]):
+    is_about_tracers = "TracedArray" in str(error) or "dtype('O')" in str(error)
+    if is_about_tracers and _names_a_factorisation(frames[-1]):
         names.append("splu")
     for name in names:
         if name in TWINS:

@@ -86,6 +86,7 @@ SPARSE_ALGEBRA = {
     "blocks": lambda x: flat(SPARSE @ np.outer(x, x[:2] * 1j), np.outer(x[:2], x) @ DIFFERENCES),
     "entrywise": lambda x: flat((SPARSE * x) @ x, (x[:, None] * SPARSE / x[0]).toarray(), SPARSE - x),
     "pencil": lambda x: ad.spsolve(SPARSE + x[0] * SPARSE.T / 9 - SPARSE * x[1] / 9, x),
+    "submatrix": lambda x: (SPARSE * x)[[4, 0, 4]][:, 1:][:, GRID[1:] > 0.6].toarray(),
     "matrix pencil": lambda x: (SPMATRIX - SPMATRIX * x[0]) * x,
     "diffusion": lambda x: ad.spsolve(DIFFERENCES.T @ ad.diags_array(np.exp(x)) @ DIFFERENCES, GRID[1:]),
     "diagonals": lambda x: (

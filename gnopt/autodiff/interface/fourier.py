@@ -100,7 +100,7 @@ def _trigonometric(
     """
     a = operand(a)
     if is_complex(a):
-        settings = {
+        settings: dict[str, Any] = {
             "type": type,
             "orthogonalize": orthogonalize,
             "is_sine": is_sine,

@@ -70,7 +70,7 @@ def _gradient(f: Array, *spacings: Any, axis: Any = None, edge_order: int = 1) -
     slopes = []
     for along, spacing in zip(axes, spacings, strict=True):
         slope = _slopes(np.moveaxis(f, along, -1), operand(spacing), edge_order)
-        slopes.append(np.moveaxis(slope, -1, along))
+        slopes.append(np.moveaxis(slope, -1, along).astype(np.result_type(f.dtype, 1.0), copy=False))
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
@@ -110,7 +110,7 @@ def _piecewise(x: Array, condlist: Any, funclist: Sequence[Any], *args: Any, **k
             continue
         piece = function(entries[mask], *args, **kwargs) if callable(function) else function
         # Entry k of the piece goes to the place of the k-th True.
-        spread = np.broadcast_to(piece, np.count_nonzero(mask))[np.cumsum(mask) - 1]
+        spread = np.broadcast_to(piece, int(mask.sum()))[np.cumsum(mask) - 1]
         result = np.where(mask, spread, result)
     return result.astype(x.dtype).reshape(x.shape)
 

@@ -83,6 +83,16 @@ def _bincount(x: Array, weights: Array | None = None, minlength: int = 0) -> Arr
     return scatter(operand(weights).astype(np.float64), bins.astype(np.intp), length=len(counts))
 
 
+def add_at(target: Array, index: Any, values: Array) -> None:
+    """``np.add.at``, where values at the same index add up."""
+    if not isinstance(target, Tracer):
+        raise refusal("numpy.add.at cannot add traced values to a plain array; start from zeros_like")
+    plain_index = tuple(map(on_host, index)) if isinstance(index, tuple) else on_host(index)
+    places = np.asarray(positions(target.shape)[plain_index])
+    terms = ravel(np.broadcast_to(operand(values), places.shape))
+    target += reshape(scatter(terms, places.ravel(), length=target.size), target.shape)
+
+
 @implements(np.sort)
 def _sort(a: Array, axis: int = -1) -> Array:
     return np.take_along_axis(a, np.argsort(a, axis), axis)

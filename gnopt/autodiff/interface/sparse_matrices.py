@@ -98,9 +98,21 @@ class SparseMatrix(TracedContainer):
         raise refusal(f".{name} of a sparse matrix with traced entries has no derivative rule")
 
     def _refuse(self, *_: Any) -> Any:
-        raise refusal("indexing, comparing or a power of a traced sparse matrix has no derivative rule")
+        raise refusal("writing to, comparing or a power of a traced sparse matrix has no derivative rule")
 
-    __getitem__ = __setitem__ = __eq__ = __ne__ = __pow__ = __bool__ = _refuse
+    __setitem__ = __eq__ = __ne__ = __pow__ = __bool__ = _refuse
+
+    def __getitem__(self, index: Any) -> "SparseMatrix":
+        """Select rows and columns, as in ``K[free][:, free]``, by products with matrices of ones."""
+        of_rows, of_columns = index if isinstance(index, tuple) else (index, slice(None))
+        rows = np.arange(self.shape[0])[of_rows]
+        columns = np.arange(self.shape[1])[of_columns]
+        has_slice = isinstance(of_rows, slice) or isinstance(of_columns, slice)
+        if not (has_slice and rows.ndim == columns.ndim == 1):
+            raise refusal("a traced sparse matrix can be indexed only by slices, or by a slice and a vector")
+        left = _incidence(rows, self.shape[0]).astype(bool)
+        right = _incidence(columns, self.shape[1]).astype(bool).T
+        return replace(left @ self @ right, is_spmatrix=self.is_spmatrix)
 
     def __neg__(self) -> "SparseMatrix":
         return replace(self, values=-self.values)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.special
 
 from gnopt.autodiff.incidents import refusal
-from gnopt.autodiff.interface.registry import FUNCTIONS, holds_traced, twin
+from gnopt.autodiff.interface.registry import holds_traced, implements, twin
 from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.primitives import bessel
 from gnopt.backend import Array
@@ -29,4 +29,7 @@ spherical_yn = _spherical("spherical_yn")
 spherical_in = _spherical("spherical_in")
 spherical_kn = _spherical("spherical_kn")
 
-FUNCTIONS[np.i0] = bessel.i0
+
+@implements(np.i0)
+def _i0(x: Array) -> Array:
+    return bessel.i0(x)

@@ -12,7 +12,7 @@ import scipy.special
 
 from gnopt.autodiff.primitives.elementwise import allow_complex, elementwise, scale, select, sign, special
 from gnopt.autodiff.primitives.special import on_host, with_orders
-from gnopt.autodiff.tracer import Operand, Primitive
+from gnopt.autodiff.tracer import Primitive
 from gnopt.backend import Array
 
 _HANKEL_RADIUS = 1000
@@ -28,11 +28,11 @@ def _oscillating(name: str) -> Primitive:
     return primitive
 
 
-def _mean_of_neighbours(function: Primitive, v: Operand, x: Array) -> Array:
+def _mean_of_neighbours(function: Primitive, v: Any, x: Array) -> Array:
     return (function(v - 1.0, x) + function(v + 1.0, x)) / 2
 
 
-def _scaled_slope(by_recurrence: Array, y: Array, v: Operand, x: Array, *, sign_of_terms: Any) -> Array:
+def _scaled_slope(by_recurrence: Array, y: Array, v: Any, x: Array, *, sign_of_terms: Any) -> Array:
     """Far from 0 the scaling cancels the growth. There y ∝ Σₖ tₖ/√x with tₖ ∝ x⁻ᵏ, which gives y′/y."""
     v = v * 1.0
     is_far = abs(x) > _HANKEL_RADIUS * (1 + v * v)
@@ -47,12 +47,12 @@ def _scaled_slope(by_recurrence: Array, y: Array, v: Operand, x: Array, *, sign_
     return select(is_far, -y * slopes / (x * series), by_recurrence)
 
 
-def _scaled_i_slope(neighbours: Array, y: Array, v: Operand, x: Array) -> Array:
+def _scaled_i_slope(neighbours: Array, y: Array, v: Any, x: Array) -> Array:
     """The slope of exp(−|x|)·Iᵥ(x), whose expansion is in |x|."""
     return _scaled_slope(neighbours - sign(x) * y, y, v, x, sign_of_terms=-sign(x))
 
 
-def _scaled_k_slope(neighbours: Array, y: Array, v: Operand, x: Array) -> Array:
+def _scaled_k_slope(neighbours: Array, y: Array, v: Any, x: Array) -> Array:
     """The slope of exp(x)·Kᵥ(x)."""
     return _scaled_slope(y - neighbours, y, v, x, sign_of_terms=1)
 

@@ -47,11 +47,11 @@ def with_orders(name: str, count: int, partial: Partial) -> Primitive:
         )
 
     INCOMPLETE.add(name)
-    return special(name, *[by_order] * count, partial)
+    return _beyond_cupy(name, *[by_order] * count, partial)
 
 
 def on_host(function: Callable[..., Array]) -> Callable[..., Array]:
-    """Return the same function for arrays on any device."""
+    """Return the same function for arrays on any device, from which they are fetched."""
 
     def compute(*operands: Array) -> Array:
         xp = namespace(*operands)
@@ -60,6 +60,11 @@ def on_host(function: Callable[..., Array]) -> Callable[..., Array]:
         return xp.asarray(function(*map(to_host, operands)))
 
     return compute
+
+
+def _beyond_cupy(name: str, *partials: Partial) -> Primitive:
+    """Return the primitive for a function of ``scipy.special`` that CuPy may lack."""
+    return elementwise(name, on_host(getattr(scipy.special, name)), *partials)
 
 
 # Error functions
@@ -79,8 +84,8 @@ def _dawsn_partial(y: Array, x: Array) -> Array:
 
 
 erfcx = special("erfcx", _erfcx_partial)
-dawsn = special("dawsn", _dawsn_partial)
-erfi = special("erfi", lambda y, x: 2 / _ROOT_PI * exp(x * x))
+dawsn = _beyond_cupy("dawsn", _dawsn_partial)
+erfi = _beyond_cupy("erfi", lambda y, x: 2 / _ROOT_PI * exp(x * x))
 erfinv = special("erfinv", lambda y, x: _ROOT_PI / 2 * exp(y * y))
 erfcinv = special("erfcinv", lambda y, x: -_ROOT_PI / 2 * exp(y * y))
 ndtri = special("ndtri", lambda y, x: _ROOT_TWO * _ROOT_PI * exp(y * y / 2))
@@ -115,7 +120,7 @@ hyp1f1: Primitive = with_orders("hyp1f1", 2, lambda y, a, b, x: a / b * hyp1f1(a
 hyp2f1: Primitive = with_orders("hyp2f1", 3, lambda y, a, b, c, x: a * b / c * hyp2f1(a + 1, b + 1, c + 1, x))
 exprel = special("exprel", lambda y, x: hyp1f1(2.0, 3.0, x) / 2)
 ellipk = special("ellipk", lambda y, m: math.pi / 8 * hyp2f1(1.5, 1.5, 2.0, m))
-ellipe = special("ellipe", lambda y, m: -math.pi / 8 * hyp2f1(0.5, 1.5, 2.0, m))
+ellipe = _beyond_cupy("ellipe", lambda y, m: -math.pi / 8 * hyp2f1(0.5, 1.5, 2.0, m))
 
 # Exponential and trigonometric integrals
 
@@ -131,7 +136,7 @@ allow_complex(expi, exp1)
 
 # Lambert's function
 
-wrightomega = special("wrightomega", lambda y, x: y / (1 + y))
+wrightomega = _beyond_cupy("wrightomega", lambda y, x: y / (1 + y))
 lambertw = elementwise("_lambertw", on_host(scipy.special.lambertw), lambda y, *_: exp(-y) / (1 + y))
 """W(z, branch, tolerance). It has the name of the ufunc to which SciPy's function hands its arguments."""
 lambertw.ufunc = vars(scipy.special._ufuncs).get(lambertw.name)
