@@ -9,7 +9,7 @@ Other functions fail on a traced value. If ``autodiff`` has one of the same name
 import sys
 import traceback
 from abc import ABCMeta
-from types import FrameType
+from types import BuiltinMethodType, FrameType
 
 import numpy as np
 
@@ -64,5 +64,5 @@ def _names_a_factorisation(frame: FrameType) -> bool:
     """``splu(A).solve`` is compiled and leaves no frame, so it is looked for among its caller's variables."""
     names = frame.f_code.co_names
     values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
-    owners = [value.__self__ if type(value) is type(len) else value for value in values]
+    owners = [value.__self__ if type(value) is BuiltinMethodType else value for value in values]
     return "splu" in names or any(type(owner).__name__ == "SuperLU" for owner in owners)

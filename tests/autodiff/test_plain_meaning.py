@@ -177,7 +177,7 @@ S = pd.Series([1.0, 2, 3])
         (functools.partial(Model.predict, Model()), "type of a traced value"),
         (lambda x: x[1] if hasattr(x[0], "__len__") else x[0], "type of a traced value"),
         (lambda x: x[1] if isinstance(x[0], Iterable) else x[0], "type of a traced value"),
-        (lambda x: np.maximum(x, scipy.sparse.eye_array(2)), "sparse matrix"),
+        (lambda x: x @ scipy.sparse.coo_array(np.ones(2)), "sparse array"),
         (lambda x: (x[0] * S).std(), "Series"),
         (lambda x: (S * x[0]).std(), "Series"),
         (lambda x: x[0] * S - x[1] * S[::-1], "Series"),

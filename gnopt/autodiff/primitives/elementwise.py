@@ -171,7 +171,7 @@ def _over_squared_radius(numerator: Array, a: Array, b: Array) -> Array:
 
 def asymptotic_series(inverse_square: Array) -> Array:
     """Return Σₖ (2k − 1)!!/(2z²)ᵏ from k = 1, which is how the error functions behave far from 0."""
-    series: Array = 0
+    series: Any = 0
     for k in range(_FADDEEVA_TERMS, 0, -1):
         series = (k - 0.5) * inverse_square * (1 + series)
     return series
