@@ -103,7 +103,7 @@ def _permute_transpose(g: Array, x_shape: Shape, *, order: tuple[int, ...]) -> A
 
 
 @lru_cache(maxsize=1024)
-def _index(ranges: Ranges) -> tuple[Any, ...]:
+def index_of(ranges: Ranges) -> tuple[Any, ...]:
     """Return the ranges as slices. One that runs down to 0 stops at −1, which a slice spells as None."""
     slices = [slice(start, stop if stop >= 0 else None, step) for start, stop, step in ranges]
     return (..., *slices)
@@ -114,7 +114,7 @@ def _assemble(*pieces: Array, ranges: Sequence[Ranges], shape: Shape) -> Array:
     leading = _leading(shape_of(pieces[0]), len(shape))
     result = xp.zeros(leading + shape, xp.result_type(*pieces))
     for piece, place in zip(pieces, ranges, strict=True):
-        result[_index(place)] += piece
+        result[index_of(place)] += piece
     return result
 
 
@@ -212,7 +212,7 @@ total = linear("sum", sums, _total_transpose)
 permute: Primitive = linear("permute", _permute, _permute_transpose)
 """Put the last axes in a new ``order``."""
 
-extract = linear("slice", lambda x, *, ranges: x[_index(ranges)], lambda g, _, *, ranges: Region(g, ranges))
+extract = linear("slice", lambda x, *, ranges: x[index_of(ranges)], lambda g, _, *, ranges: Region(g, ranges))
 """Take a strided range of each trailing axis."""
 
 assemble: Primitive = Primitive(
