@@ -1,4 +1,4 @@
-"""Fits whose residual is a Python loop, beside SciPy's ``least_squares``. Times are CPU times, the least of 3.
+"""Fits whose residual is a Python loop, beside SciPy's ``least_squares``, in CPU time (the least of 3).
 
 python experiments/benchmarks/loop_fits.py [part of a name ...]
 """

@@ -5,10 +5,12 @@ tracers of outer recordings are constants; its value is then computed, and so re
 That is what keeps inner and outer perturbations apart.
 """
 
+import gc
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -118,8 +120,12 @@ def primitive_named(name: str) -> Primitive:
 class Tracer:
     """One slot of a recording, with its value. ``TracedArray`` adds NumPy's interface."""
 
-    array_type: ClassVar[Callable[["Recording", int], Any]]
+    array_type: ClassVar[type[Any]]
     """``TracedArray``, which sets this itself: it is written in primitives, so cannot be imported here."""
+
+    # A float64 scalar can do without ``__init__``, and has only a ``_place`` of its own.
+    _shape: tuple[int, ...] = ()
+    _dtype: np.dtype[Any] = _FLOAT64
 
     def __init__(self, recording: "Recording", slot: int) -> None:
         self._shape = recording.operations[slot].shape
@@ -196,7 +202,7 @@ class Recording:
     def record(self, primitive: Primitive, operands: Sequence[Operand], params: dict[str, Any]) -> Any:
         """Compute an operation, add it to the graph, and return the tracer of its result."""
         self._prepare()
-        slots = tuple([self.slot_of(operand) for operand in operands])
+        slots = tuple(map(self.slot_of, operands))
         return Tracer.array_type(self, self._computed(primitive, slots, params))
 
     def record_arithmetic(self, primitive: Primitive, operator: Callable[..., Any], a: int, b: int) -> Any:
@@ -216,10 +222,13 @@ class Recording:
             are_scalars = type(right) is np.float64 and type(left) in _NUMBER_TYPES
         if not are_scalars:
             return Tracer.array_type(self, self._computed(primitive, (a, b), _NO_PARAMS))
-        values.append(operator(left, right))
+        value = operator(left, right)
+        scalar = object.__new__(Tracer.array_type)
+        scalar._place = (self, len(values))
         self.operations.append(_new_operation((primitive, (a, b), _NO_PARAMS, ())))
+        values.append(value)
         self.dtypes.append(_FLOAT64)
-        return Tracer.array_type(self, len(values) - 1)
+        return scalar
 
     def record_entry(self, entry: Primitive, slot: int, index: tuple[int, ...]) -> Any:
         """Record the reading of one entry of a slot, only once however often a loop asks for it."""
@@ -282,8 +291,11 @@ class Recording:
         """Return the new slot of an operation on these slots."""
         if self.complex_slots and not primitive.takes_complex and not self.complex_slots.isdisjoint(slots):
             raise refusal(f"{primitive} has no derivative rule for complex values")
-        # These values may be tracers of an outer recording, which then records the operation too.
-        value = primitive(*map(self.values.__getitem__, slots), **params)
+        arguments = list(map(self.values.__getitem__, slots))
+        if USUAL_HOST_TYPES.issuperset(map(type, arguments)):
+            value = (primitive.on_host or primitive.compute)(*arguments, **params)
+        else:  # They may be tracers of an outer recording, which then records the operation too.
+            value = primitive(*arguments, **params)
         return self._append(primitive, slots, params, value)
 
     def _snapshot(self, array: Array) -> int:
@@ -319,7 +331,7 @@ class Recording:
 def trace(function: Callable[..., Array], *inputs: Array) -> tuple[Graph, list[Array]]:
     """Return the graph of ``function(*inputs)``, which gives one array, and the value of each slot."""
     recording = Recording()
-    with collecting_refusals() as refusals:
+    with collecting_refusals() as refusals, _collector_paused():
         try:
             result = _run(function, recording, inputs)
         except (TypeError, ValueError) as error:
@@ -333,6 +345,18 @@ def trace(function: Callable[..., Array], *inputs: Array) -> tuple[Graph, list[A
         # Whatever the function did next, it does not do on plain arrays.
         raise TracingError(f"{refusals[0]} (the function caught this error, and went on)") from refusals[0]
     return recording.finish([result])
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Keep Python from searching a growing graph for cycles, which takes a third of a long trace's time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _run(function: Callable[..., Array], recording: Recording, inputs: Sequence[Array]) -> Array:

@@ -16,7 +16,7 @@ from gnopt.autodiff.interface.calls import call_function, call_ufunc
 from gnopt.autodiff.interface.registry import FUNCTIONS
 from gnopt.autodiff.interface.shapes import broadcast_to, ravel
 from gnopt.autodiff.interface.views import VIEW_FUNCTIONS, MutableTracer, converted
-from gnopt.autodiff.primitives.elementwise import add, divide, multiply, power, subtract
+from gnopt.autodiff.primitives.elementwise import add, divide, multiply, negative, power, subtract
 from gnopt.autodiff.primitives.guard import decided
 from gnopt.autodiff.tracer import Operand, Primitive, Recording, Tracer, concrete, dtype_of, is_complex
 from gnopt.backend import Array, to_host
@@ -100,6 +100,9 @@ class TracedArray(MutableTracer, NDArrayOperatorsMixin):
     __mul__, __rmul__ = _operators(multiply, "mul")
     __truediv__, __rtruediv__ = _operators(divide, "truediv")
     __pow__, __rpow__ = _operators(power, "pow")
+
+    def __neg__(self) -> Array:
+        return negative(self)
 
     # Methods
 
@@ -246,7 +249,7 @@ class TracedArray(MutableTracer, NDArrayOperatorsMixin):
             holder = np.empty((), np.object_)
             holder[()] = self.pinned()
             return holder
-        flat = _traced(ravel(self))
+        flat = self.pinned() if self.ndim == 1 else _traced(ravel(self))
         elements = (_Element(flat, position) for position in range(self.size))
         objects = np.fromiter(elements, np.object_).reshape(self.shape)
         if not copy:

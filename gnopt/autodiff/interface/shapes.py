@@ -60,7 +60,9 @@ def _from_objects(array: Array) -> Array:
         if not isinstance(item, _TRACER_OR_NUMBER) and not hasattr(item, "shape"):
             raise InputError(f"expected numbers, but found a {type(item).__name__}")
     runs = itertools.groupby(array.flat, lambda item: id(getattr(item, "element_of", None)))
-    return reshape(concatenate([_joined(list(run)) for _, run in runs]), array.shape)
+    pieces = [_joined(list(run)) for _, run in runs]
+    joined = pieces[0] if len(pieces) == 1 else concatenate(pieces)
+    return joined if joined.shape == array.shape else reshape(joined, array.shape)
 
 
 def _joined(items: list[Any]) -> Array:
@@ -68,7 +70,10 @@ def _joined(items: list[Any]) -> Array:
     whole = getattr(items[0], "element_of", None)
     if whole is None:
         return stack(items)
-    return structure.take(ravel(whole), np.array([item.position for item in items]))
+    places = [item.position for item in items]
+    if len(places) == whole.size and places == list(range(whole.size)):
+        return whole.pinned()
+    return structure.take(whole, np.array(places))
 
 
 def on_host(indices: Any) -> Any:
@@ -192,6 +197,15 @@ def _append(arr: Array, values: Array, axis: int | None = None) -> Array:
 @implements(np.stack)
 def stack(arrays: Sequence[Array], axis: int = 0) -> Array:
     pieces = [operand(piece) for piece in arrays]
+    shapes = set(map(shape_of, pieces))
+    if len(shapes) != 1:
+        raise ValueError(f"stack needs at least one array, and all of one shape, not {sorted(shapes)}")
+    (shape,) = shapes
+    axis = normalize_axis_index(axis, len(shape) + 1)
+    if not shape:
+        return structure.vector(*pieces)
+    if axis == 0:  # One reshape serves for all the rows that a loop has gathered.
+        return reshape(concatenate(pieces), (len(pieces), *shape))
     return concatenate([_reshaped_as(np.expand_dims, piece, axis) for piece in pieces], axis)
 
 

@@ -234,7 +234,7 @@ def joint_shape(*shapes: Shape) -> Shape:
 
 def slices(ranges: Ranges) -> tuple[Any, ...]:
     """Return the index that takes these ranges of the trailing axes."""
-    return structure._index(ranges)
+    return structure.index_of(ranges)
 
 
 def is_thin(shape: Shape) -> bool:

@@ -2,7 +2,7 @@
 
 A loop repeats a few kinds of operation, so those of a kind are spelt out together, in a few calls of NumPy.
 To let the kinds come in any order, every entry of every slot first gets a provisional register. Each is then
-told its *source*, which is an instruction, a leaf, or another provisional register. At the end the sources are
+told its *source*, which is an instruction, a leaf, or another provisional register. Last, the sources are
 followed to their ends, and the instructions are sorted into the order of their operations.
 """
 
@@ -28,7 +28,7 @@ _NUMERIC = {np.dtype(np.float64), np.dtype(np.int64)}
 
 
 class Expansion(NamedTuple):
-    """``leaves`` are the first registers' values. The two rows of ``guarded`` name registers that must agree."""
+    """``leaves`` fill the first registers. The two rows of ``guarded`` name registers that must agree."""
 
     instructions: Instructions
     leaves: Array
@@ -107,7 +107,7 @@ def _spelt_together(graph: Graph, values: Sequence[Array], starts: Indices, writ
     # Registers are float64, so they would not round or wrap around as narrower types do.
     if not dtypes <= _NUMERIC | _BOOLEAN or not can_spell(primitive.name):
         raise Unsuited
-    if primitive.elementwise and dtypes > _BOOLEAN:
+    if primitive.elementwise and dtypes > _BOOLEAN:  # A group is either logical or arithmetic.
         raise Unsuited
     operands = np.fromiter(chain.from_iterable(map(attrgetter("operands"), operations)), np.intp)
     operand_starts = starts[operands].reshape(len(slots), -1)

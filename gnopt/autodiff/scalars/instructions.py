@@ -50,7 +50,9 @@ class Writer:
         self.require_room(left.size)
         results = np.arange(self._next, self._next + left.size).reshape(left.shape)
         self._next += left.size
-        self._written.append(Instructions(np.full(left.size, code, np.uint8), left.flatten(), right.flatten()))
+        self._written.append(
+            Instructions(np.full(left.size, code, np.uint8), left.flatten(), right.flatten())
+        )
         self._owners.append(self.slots.repeat(left.size // len(self.slots)))
         return results
 

@@ -15,7 +15,10 @@ from gnopt.kernels.compiling import kernel, subroutine
 
 
 class Code(IntEnum):
-    """The instructions, each with the name of its primitive. Those from ``sign`` on are piecewise constant."""
+    """The instructions, each with the name of its primitive.
+
+    Those from ``sign`` on are piecewise constant, and those from ``equal`` on give truth values.
+    """
 
     add = auto()
     subtract = auto()
@@ -92,7 +95,7 @@ def mark_moving(codes: Array, left: Indices, right: Indices, values: Array, move
 
 @kernel(error_model="numpy")
 def push_forward(codes: Array, left: Indices, right: Indices, slopes: Array, tangents: Array) -> None:
-    """Fill the instructions' rows of ``tangents``, (registers, directions), from ``slopes``, (2, instructions)."""
+    """Fill the instructions' rows of ``tangents``, (registers, directions). ``slopes`` has a row a side."""
     first = len(tangents) - len(codes)
     for i in range(len(codes)):
         a = left[i]

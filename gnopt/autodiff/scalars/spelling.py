@@ -20,7 +20,11 @@ from gnopt.backend import Indices
 PICKING = {"entry", "slice"}
 """These are grouped whatever their params, since a loop has other ones in each step."""
 
-_ON_TRUTH_VALUES = {"bitwise_and": Code.logical_and, "bitwise_or": Code.logical_or, "invert": Code.logical_not}
+_ON_TRUTH_VALUES = {
+    "bitwise_and": Code.logical_and,
+    "bitwise_or": Code.logical_or,
+    "invert": Code.logical_not,
+}
 
 
 @dataclass

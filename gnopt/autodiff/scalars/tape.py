@@ -21,7 +21,7 @@ _FEWEST_OPERATIONS = 200
 """A shorter graph is quick enough on whole arrays, and does not repay loading the kernels."""
 
 _REGISTERS_PER_OPERATION = 64
-"""A register costs about a hundredth of an operation on whole arrays, so larger arrays are best left whole."""
+"""A register costs about a hundredth of an operation on arrays, so larger arrays are best left whole."""
 
 _MOST_REGISTERS = 1 << 23
 """They take about a gigabyte. Beyond that a tape may only be a few times as long as its graph is already."""
@@ -105,7 +105,7 @@ class ScalarTape:
         return kinds
 
     def _find_slopes(self, kinds: list[_Kind]) -> None:
-        """A slope is the tangent that the rule gives, if that operand has the tangent 1 and no other has any."""
+        """A slope is the tangent that the rule gives if that operand alone has a tangent, of 1."""
         results = self._values[self._leaf_count :]
         with np.errstate(all="ignore"):
             for code, side, members, operands in kinds:
