@@ -205,6 +205,8 @@ class MutableTracer(Tracer):
         """Return the real or the imaginary part. NumPy's are views, into every other number."""
         if function is np.real and not is_complex(self):
             return self
+        if self.dtype.kind == "f":  # Its imaginary part is a constant, from which no cotangent comes back.
+            function = np.zeros_like
         part: MutableTracer = FUNCTIONS[function](self)
         if not self._is_scalar:
             self._own_memory().hazard = part._own_memory().hazard = _note_shared_part

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gnopt.autodiff.graph import Graph
+from gnopt.autodiff.replay.plan import Replayed
 from gnopt.autodiff.scalars import interpreter
 from gnopt.autodiff.scalars.expansion import FIRST_INPUT, Expansion, expanded
 from gnopt.autodiff.scalars.instructions import Unsuited
@@ -32,14 +33,6 @@ _DIRECTIONS_AT_ONCE = 8
 _CONSTANT_SLOPES = {Code.add, Code.subtract, Code.negative}
 _TWO_OPERANDS = {Code.add, Code.subtract, Code.multiply, Code.divide, Code.scale, Code.power, Code.maximum}
 _TWO_OPERANDS |= {Code.minimum, Code.remainder, Code.hypot, Code.arctan2}
-
-
-class TapeResult(NamedTuple):
-    """The flat output, and J as (outputs, inputs). They are the function's only if ``branches_hold``."""
-
-    value: Array
-    jacobian: Array
-    branches_hold: bool
 
 
 class _Kind(NamedTuple):
@@ -69,11 +62,8 @@ class ScalarTape:
         self._kinds = [kind for kind in kinds if kind.code not in _CONSTANT_SLOPES]
         self._find_slopes([kind for kind in kinds if kind.code in _CONSTANT_SLOPES])
 
-    @property
-    def has_branches(self) -> bool:
-        return self._guarded.size > 0
-
-    def __call__(self, x: Array) -> TapeResult:
+    def __call__(self, x: Array) -> Replayed:
+        """Return the flat output, and J as (outputs, inputs)."""
         self._values[self._inputs] = x.ravel()
         interpreter.evaluate(*self._instructions, self._values)
         found, expected = self._values[self._guarded]
@@ -86,7 +76,7 @@ class ScalarTape:
             self._tangents[self._inputs] = np.eye(x.size, width, -part.start)
             interpreter.push_forward(*self._instructions, self._slopes, self._tangents)
             columns[part] = self._tangents[self._outputs, : part.stop - part.start].T
-        return TapeResult(self._values[self._outputs], columns.T, branches_hold)
+        return Replayed(self._values[self._outputs], columns.T, branches_hold)
 
     def _moving_kinds(self) -> list[_Kind]:
         codes, left, right = self._instructions

@@ -20,6 +20,7 @@ from gnopt.autodiff.plans import derivative_of
 from gnopt.autodiff.primitives.products import dense, matmul
 from gnopt.autodiff.replay import JacobianPlan, Replay, TooDense, structure_of, with_entries
 from gnopt.autodiff.replay.forgetting import LONG_VECTOR, forgetful
+from gnopt.autodiff.scalars import scalar_tape
 from gnopt.autodiff.singularities import point_nearby
 from gnopt.autodiff.tracer import snapshot, trace
 from gnopt.autodiff.transforms import dense_matrix
@@ -116,11 +117,16 @@ class TracedJacobians:
         graph, values = self._trace(x)
         if graph.operations[graph.outputs[0]].shape != r.shape:
             raise TracingError("it gives other values when it is traced")
-        self._find_plan(graph, values, (len(r), len(x)))
-        if self._plan is None:
-            return _without_plan(graph, values)
+        if is_better_dense(len(r), len(x), entries=0):
+            self._replay = scalar_tape(graph, values)
+        if self._replay is not None:
+            self._missed_replays = 0  # A tape costs so much less than a trace that it is always worth a try.
+        else:
+            self._find_plan(graph, values, (len(r), len(x)))
+            if self._plan is None:
+                return _without_plan(graph, values)
+            self._replay = self._plan.on_data_of(graph)
         del values  # On long data they take more memory than J.
-        self._replay = self._plan.on_data_of(graph)
         value, J, _ = self._replay(x)
         _require_finite(value)
         return self._finite(J, x)
