@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.special
 
+import gnopt
 from gnopt import autodiff
 from gnopt.autodiff.scalars import scalar_tape
 from gnopt.autodiff.scalars.interpreter import Code
@@ -109,6 +110,28 @@ def test_unsuited_graphs_have_no_tape(function):
     assert tape_of(function) is None
 
 
+@pytest.mark.parametrize("has_threshold", [False, True])
+def test_a_fit_through_a_loop_is_traced_again_only_on_other_branches(has_threshold):
+    traces = []
+
+    def model(p):
+        y = np.zeros_like(p, shape=80)
+        for i in range(1, 80):
+            y[i] = p[0] * y[i - 1] + p[1] * np.sin(i / 5) + p[2]
+            if has_threshold and y[i] < 0:
+                y[i] *= 0.5
+        return y
+
+    def residual(p):
+        traces.append(type(p) is not np.ndarray)
+        return model(p) - model(TRACED_AT * [1, 1, 0.1])
+
+    fit = gnopt.least_squares(residual, [0.3, -1.0, 0.5])
+    np.testing.assert_allclose(fit.x, TRACED_AT * [1, 1, 0.1], rtol=1e-8)
+    np.testing.assert_allclose(fit.jac, differences(model, fit.x), atol=1e-7)
+    assert (sum(traces) > 1) == has_threshold
+
+
 @pytest.mark.parametrize("count", [150, pytest.param(5000, marks=pytest.mark.slow)])
 def test_random_programs(count):
     taped = 0
@@ -124,11 +147,12 @@ def test_random_programs(count):
         nearby = x * 1.001
         try:
             tape = tape_of(f, x)
-            value, gradient = autodiff.value_and_grad(f)(nearby)
+            value, slope = autodiff.jvp(f, nearby, np.cos(7 * x))
         except TracingError:
             continue
         if tape is not None and tape(nearby).branches_hold:
             taped += 1
             np.testing.assert_allclose(tape(nearby).value, [value], rtol=1e-9, atol=1e-9, err_msg=source)
-            np.testing.assert_allclose(tape(nearby).jacobian[0], gradient.ravel(), atol=1e-8, err_msg=source)
+            found = tape(nearby).jacobian @ np.cos(7 * x).ravel()
+            np.testing.assert_allclose(found, [slope], atol=1e-8, err_msg=source)
     assert taped > count / 3
