@@ -94,6 +94,8 @@ def test_another_branch_is_noticed():
     tape = tape_of(lambda p: p * max(p[0], p[2]))
     assert tape(ELSEWHERE).branches_hold
     assert not tape(ELSEWHERE[::-1]).branches_hold
+    np.testing.assert_array_equal(tape.value_at(ELSEWHERE), ELSEWHERE * 0.9)
+    assert tape.value_at(ELSEWHERE[::-1]) is None
 
 
 @pytest.mark.parametrize(

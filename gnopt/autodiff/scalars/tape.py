@@ -62,12 +62,13 @@ class ScalarTape:
         self._kinds = [kind for kind in kinds if kind.code not in _CONSTANT_SLOPES]
         self._find_slopes([kind for kind in kinds if kind.code in _CONSTANT_SLOPES])
 
+    def value_at(self, x: Array) -> Array | None:
+        """Return the flat output, or None where the function takes another branch."""
+        return self._values[self._outputs] if self._run(x) else None
+
     def __call__(self, x: Array) -> Replayed:
         """Return the flat output, and J as (outputs, inputs)."""
-        self._values[self._inputs] = x.ravel()
-        interpreter.evaluate(*self._instructions, self._values)
-        found, expected = self._values[self._guarded]
-        branches_hold = np.array_equal(found, expected, equal_nan=True)
+        branches_hold = self._run(x)
         self._find_slopes(self._kinds)
 
         columns = np.empty((x.size, len(self._outputs)))
@@ -77,6 +78,13 @@ class ScalarTape:
             interpreter.push_forward(*self._instructions, self._slopes, self._tangents)
             columns[part] = self._tangents[self._outputs, : part.stop - part.start].T
         return Replayed(self._values[self._outputs], columns.T, branches_hold)
+
+    def _run(self, x: Array) -> bool:
+        """Fill the registers, and return whether the branches hold."""
+        self._values[self._inputs] = x.ravel()
+        interpreter.evaluate(*self._instructions, self._values)
+        found, expected = self._values[self._guarded]
+        return np.array_equal(found, expected, equal_nan=True)
 
     def _moving_kinds(self) -> list[_Kind]:
         codes, left, right = self._instructions
