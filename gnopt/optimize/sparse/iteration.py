@@ -1,4 +1,4 @@
-"""Preconditioned conjugate gradients for the v that minimises ‖b + Av‖² + Σ shiftⱼ·vⱼ².
+"""Preconditioned conjugate gradients for the v that minimises ‖b + Av‖² + Σ shiftⱼ·vⱼ² − 2·pullᵀv.
 
 The residual b + Av is what is updated, and AᵀA is never formed. So the result is as accurate as A's own
 condition allows, even if the preconditioner is a factor of AᵀA that has lost its small eigenvalues.
@@ -8,6 +8,7 @@ problems", 1998. Nash and Sofer, "Assessing a search direction within a truncate
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import norm
@@ -19,33 +20,42 @@ _ROUNDING = 4 * np.finfo(float).eps
 """The error of a product with A's transpose, for columns and a vector of norm 1."""
 
 
+class Task(NamedTuple):
+    """A step has no ``pull``. With no b, the solution is (AᵀA + shifts)⁻¹·pull.
+
+    ``tolerance`` is the share of the objective's decrease that may be left.
+    """
+
+    b: Array
+    pull: Array
+    shifts: Array
+    tolerance: float
+
+
 class ConjugateGradients:
     """``v`` is the solution after ``count`` iterations. ``norms`` are those of A's columns.
 
-    ``tolerance`` is the share of the decrease that may be left. If the preconditioner ``is_close`` to the
-    inverse, the decrease that it foretells is believed. Otherwise the gains must also have died down.
+    If the preconditioner ``is_close`` to the inverse, the decrease that it foretells is believed. Otherwise
+    the gains must also have died down.
     """
 
     def __init__(
         self,
         A: ExplicitJacobian,
         norms: Array,
-        b: Array,
-        shifts: Array,
+        task: Task,
         precondition: Callable[[Array], Array],
-        tolerance: float,
         is_close: bool,
     ) -> None:
-        self.v = np.zeros(len(shifts))
+        self.v = np.zeros(len(norms))
         self.count = 0
         self._A = A
         self._norms = norms
-        self._shifts = shifts
+        self._task = task
         self._precondition = precondition
-        self._tolerance = tolerance
         self._is_close = is_close
-        self._residual = b.copy()
-        self._least_residual = _ROUNDING * norm(b)
+        self._residual = task.b.copy()
+        self._least_residual = _ROUNDING * norm(task.b)
         self._decrease = 0.0
         self._direction, self._energy = self._preconditioned_descent()
 
@@ -60,12 +70,12 @@ class ConjugateGradients:
         """Take one step, and return whether that is the last."""
         direction = self._direction
         change = self._A.apply(direction)
-        shifted = self._shifts * direction
-        slope = -(self._residual @ change + self.v @ shifted)
+        shifted = self._task.shifts * direction
+        slope = self._task.pull @ direction - self._residual @ change - self.v @ shifted
         # Rounding leaves a slope even in A's null space, where a step would be without bound.
         residual_norm = norm(self._residual)
         slope_rounding = _ROUNDING * residual_norm * norm(self._norms * direction)
-        if not slope > slope_rounding or residual_norm <= self._least_residual:
+        if not slope > slope_rounding or residual_norm < self._least_residual:
             return True
 
         length = slope / (change @ change + direction @ shifted)
@@ -78,12 +88,12 @@ class ConjugateGradients:
         descent, energy = self._preconditioned_descent()
         self._direction = descent + energy / self._energy * direction
         self._energy = energy
-        allowed = self._tolerance * self._decrease
+        allowed = self._task.tolerance * self._decrease
         # Nash and Sofer's rule: as many iterations again, at this gain, would add little.
         return bool(energy <= allowed and (self._is_close or self.count * gain <= allowed))
 
     def _preconditioned_descent(self) -> tuple[Array, float]:
         """Return −M⁻¹g for the gradient g, and gᵀM⁻¹g, which is the decrease that is left if M is exact."""
-        gradient = self._A.apply_transpose(self._residual) + self._shifts * self.v
+        gradient = self._A.apply_transpose(self._residual) + self._task.shifts * self.v - self._task.pull
         descent = -self._precondition(gradient)
         return descent, -(gradient @ descent)

@@ -69,11 +69,12 @@ class NormalEquations:
         assert self.whole is not None, "the analysis has found no factorisation"
         return self._forming_work + self.whole.work
 
-    def solve_work(self, is_whole: bool) -> float:
-        """Return the work of one solve."""
+    @property
+    def solve_work(self) -> float:
+        """The work of a solve with the present factor."""
         work = float(self._reduction.pattern.nnz)
-        if is_whole and self.whole is not None:
-            work += 2 * self.whole.entries
+        if self.is_whole:
+            work += 2 * self._factor.entries
         return work
 
     def factorize(self, values: Array, shifts: Array, diagonal: Array, is_whole: bool) -> None:

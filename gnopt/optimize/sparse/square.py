@@ -64,7 +64,7 @@ class SquareSolver:
         """Return Newton's step, which leaves this share of ‖b‖ at most, or None if there is none to trust."""
         matched = with_values(self._places, A.data[self._places.data])
         try:
-            v = self._solve(matched, -b[self._equations], tolerance)
+            v = self._solve(matched, -b[self._equations], min(tolerance, _LARGEST_MISS / 10))
         except RuntimeError:  # SuperLU has met a pivot of zero.
             v = np.full(len(b), np.nan)
         is_solution = norm(b + A @ v) <= _LARGEST_MISS * norm(b)

@@ -12,7 +12,7 @@ import scipy.sparse
 
 from gnopt.backend import Array, Sparse
 from gnopt.matrices.explicit_jacobians import SparseJacobian, with_values
-from gnopt.optimize.sparse.iteration import ConjugateGradients
+from gnopt.optimize.sparse.iteration import ConjugateGradients, Task
 from gnopt.optimize.sparse.normal import NormalEquations
 from gnopt.optimize.sparse.square import SquareSolver
 
@@ -62,10 +62,22 @@ class SparseSolver:
 
 
 class SparseSystem:
-    """For one A in ``canonical`` form with the solver's pattern. Only its ``free`` columns get a step."""
+    """For one A in ``canonical`` form with the solver's pattern. Only its ``free`` columns get a step.
 
-    def __init__(self, solver: SparseSolver, A: Sparse, norms: Array, free: Array) -> None:
+    ``has_converged`` turns False once a solve has been cut short at ``most_iterations``.
+    """
+
+    def __init__(
+        self,
+        solver: SparseSolver,
+        A: Sparse,
+        norms: Array,
+        free: Array,
+        most_iterations: int = _MOST_ITERATIONS,
+    ) -> None:
+        self.has_converged = True
         self._solver = solver
+        self._most_iterations = most_iterations
         self._moves = free & (norms > 0)
         if not free.all():
             # Zeros keep the pattern, and with it the analysis.
@@ -73,6 +85,7 @@ class SparseSystem:
         self._A = SparseJacobian(A)
         self._norms = np.where(self._moves, norms, 1)
         self._diagonal = self._norms**2
+        self._iterations = 0  # Of the earlier solves, which one factor might have spared.
 
     def solve(self, b: Array, shifts: Array, tolerance: float) -> Array:
         """Return the v that minimises ‖b + Av‖² + Σ shiftⱼ·vⱼ², but for this share of the decrease."""
@@ -80,26 +93,56 @@ class SparseSystem:
         scale = abs(b).max()
         if not 0 < scale < np.inf:
             return np.zeros(len(shifts))
-        b = b / scale
-        shifts = np.where(self._moves, np.minimum(shifts, self._diagonal / UNDAMPED**2), 1)
-        v = self._by_newton(b, shifts, tolerance)
+        task = Task(b / scale, np.zeros(len(shifts)), self._bounded(shifts), tolerance)
+        v = self._by_newton(task)
         if v is None:
-            v = self._without_new_factor(b, shifts, tolerance)
-        if v is None:
-            v = self._by_factor(b, shifts, tolerance)
+            v = self._by_normal_equations(task)
         return scale * v
 
-    def _by_newton(self, b: Array, shifts: Array, tolerance: float) -> Array | None:
+    def solve_normal(self, right_side: Array, shifts: Array, tolerance: float) -> Array:
+        """Return (AᵀA + diag(shifts))⁻¹·right_side."""
+        b = np.zeros(self._A.shape[0])
+        return self._by_normal_equations(Task(b, right_side * self._moves, self._bounded(shifts), tolerance))
+
+    def log_determinant(self, shifts: Array) -> float | None:
+        """Return that of AᵀA + diag(shifts), or None if no factor of all of it is in use."""
+        normal = self._solver.normal
+        if not normal.is_whole or len(normal.left_out):
+            return None
+        self._factorize(self._bounded(shifts), is_whole=True)
+        return float(np.log(normal.pivots).sum())
+
+    def _bounded(self, shifts: Array) -> Array:
+        """Return the shifts, short of overflow, and with 1 for each column that is zero."""
+        return np.where(self._moves, np.minimum(shifts, self._diagonal / UNDAMPED**2), 1)
+
+    def _by_newton(self, task: Task) -> Array | None:
         rows, count = self._A.shape
-        is_newton = rows == count and (shifts <= _NEWTON_SHIFT * self._diagonal).all()
+        is_newton = rows == count and (task.shifts <= _NEWTON_SHIFT * self._diagonal).all()
         if not is_newton or not self._solver.square.is_suitable:
             return None
-        return self._solver.square.step(self._A.values, self._norms, b, min(tolerance, 1e-3))
+        return self._solver.square.step(self._A.values, self._norms, task.b, task.tolerance)
 
-    def _without_new_factor(self, b: Array, shifts: Array, tolerance: float) -> Array | None:
+    def _by_normal_equations(self, task: Task) -> Array:
+        v = self._without_new_factor(task)
+        if v is not None:
+            return v
+
+        normal = self._solver.normal
+        self._factorize(task.shifts, is_whole=True)
+        self._iterations = 0
+        is_safe = (task.shifts >= _SAFE_SHIFT * normal.least_shift * self._diagonal).all()
+        if is_safe and not len(normal.left_out):
+            return normal.solve(task.pull - self._A.apply_transpose(task.b))
+        iteration = self._iteration(task._replace(tolerance=min(task.tolerance, _REFINED)), is_close=True)
+        self.has_converged &= iteration.converges_by(self._most_iterations)
+        return iteration.v
+
+    def _without_new_factor(self, task: Task) -> Array | None:
+        """Return the solution by iterations, or None if a new factor is to be made."""
         solver = self._solver
         normal = solver.normal
-        if normal.is_whole and self._is_factorized(shifts):
+        if normal.is_whole and self._is_factorized(task.shifts):
             return None
         if solver.has_old_factor_failed:
             # A is changing quickly, so the next system goes straight to a factor of its own.
@@ -107,39 +150,31 @@ class SparseSystem:
             return None
 
         iteration_work = _CALLS_WORK + 2 * self._A.values.nnz + _VECTOR_PASSES * sum(self._A.shape)
-        iteration_work += normal.solve_work(normal.is_whole)
+        iteration_work += normal.solve_work
         fewest = _FEWEST_WITH_OLD_FACTOR if normal.is_whole else _FEWEST_WITH_BLOCKS
         iteration = None
         for work in normal.works():
-            patience = min(work / 2 / iteration_work, _MOST_ITERATIONS)
+            patience = min(work / 2 / iteration_work - self._iterations, self._most_iterations)
             if patience < fewest:
                 continue
             if not normal.is_whole:
-                self._factorize(shifts, is_whole=False)
-            iteration = iteration or self._iteration(b, shifts, tolerance, is_close=False)
+                self._factorize(task.shifts, is_whole=False)
+            iteration = iteration or self._iteration(task, is_close=False)
             if iteration.converges_by(patience):
+                self._iterations += iteration.count
                 return iteration.v
         if iteration is not None and normal.whole is None:
+            self.has_converged = False
             return iteration.v
         solver.has_old_factor_failed = iteration is not None and normal.is_whole
         return None
 
-    def _by_factor(self, b: Array, shifts: Array, tolerance: float) -> Array:
-        normal = self._solver.normal
-        self._factorize(shifts, is_whole=True)
-        is_safe = (shifts >= _SAFE_SHIFT * normal.least_shift * self._diagonal).all()
-        if is_safe and not len(normal.left_out):
-            return -normal.solve(self._A.apply_transpose(b))
-        iteration = self._iteration(b, shifts, min(tolerance, _REFINED), is_close=True)
-        iteration.converges_by(_MOST_ITERATIONS)
-        return iteration.v
-
-    def _iteration(self, b: Array, shifts: Array, tolerance: float, is_close: bool) -> ConjugateGradients:
+    def _iteration(self, task: Task, is_close: bool) -> ConjugateGradients:
         def precondition(gradient: Array) -> Array:
             # An old factor may be of other free columns.
             return self._solver.normal.solve(gradient) * self._moves
 
-        return ConjugateGradients(self._A, self._norms, b, shifts, precondition, tolerance, is_close)
+        return ConjugateGradients(self._A, self._norms, task, precondition, is_close)
 
     def _is_factorized(self, shifts: Array) -> bool:
         if self._solver.factorized is None:

@@ -15,8 +15,9 @@ from gnopt.checks import require_memory
 from gnopt.errors import InputError
 from gnopt.matrices.explicit_jacobians import OperatorJacobian, as_jacobian
 from gnopt.optimize.levenberg_marquardt import Iteration, Status
-from gnopt.problems.least_squares.covariance import Estimate, Statistics, standard_errors_of, statistics
+from gnopt.problems.least_squares.covariance import Estimate
 from gnopt.problems.least_squares.report import table
+from gnopt.problems.least_squares.uncertainty import Uncertainty
 
 _SCIPY_FIELDS = (
     "x", "cost", "fun", "jac", "grad", "optimality", "active_mask",
@@ -78,17 +79,17 @@ class Fit(Mapping[str, Any]):
     @property
     def rank(self) -> int:
         """The numerical rank of J at x, whatever the units of the parameters."""
-        return self._statistics.rank
+        return self._uncertainty.rank
 
     @property
     def covariance(self) -> Array:
         """Of the flattened x: s²(JᵀJ)⁻¹, or a sandwich under a robust loss. Infinite where J is silent."""
-        return self._statistics.covariance.copy()
+        return self._uncertainty.statistics.covariance.copy()
 
     @property
     def standard_errors(self) -> Array:
         """The square roots of the covariance's diagonal, shaped like x."""
-        return np.sqrt(self._statistics.covariance.diagonal()).reshape(self.x.shape)
+        return self._uncertainty.standard_errors.reshape(self.x.shape).copy()
 
     def standard_errors_of(self, indices: Any) -> Array:
         """Return ``standard_errors.ravel()[indices]``, also where the whole covariance would not fit.
@@ -100,8 +101,7 @@ class Fit(Mapping[str, Any]):
         if not positions.size:
             return np.zeros(positions.shape)
         distinct, places = np.unique(positions, return_inverse=True)
-        with np.errstate(over="ignore", under="ignore"):
-            errors = standard_errors_of(self._estimate, distinct, lambda: self._statistics)
+        errors = self._uncertainty.standard_errors_of(distinct)
         return errors[places.reshape(positions.shape)]
 
     def __repr__(self) -> str:
@@ -122,12 +122,12 @@ class Fit(Mapping[str, Any]):
         return len(_SCIPY_FIELDS)
 
     @cached_property
-    def _statistics(self) -> Statistics:
-        with np.errstate(over="ignore", under="ignore"):
-            return statistics(self._estimate)
+    def _uncertainty(self) -> Uncertainty:
+        return Uncertainty(self._estimate)
 
     def __getstate__(self) -> dict[str, Any]:
         state = dict(vars(self))
+        state.pop("_uncertainty", None)  # It may hold a factorisation, which cannot leave this process.
         if isinstance(self.jac, LinearOperator):
             state["_estimate"] = self._estimate._replace(J=_PortableOperator(self.jac))
         return state

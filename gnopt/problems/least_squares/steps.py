@@ -29,6 +29,12 @@ def large_system(A: ExplicitJacobian, looseness: float) -> Any:
     return _PreconditionedSystem(A, looseness)
 
 
+def sparse_entries(A: OperatorJacobian) -> SparseJacobian | None:
+    """Return an operator's entries, or None if they are not sparse or would take long to read."""
+    rows, count = A.shape
+    return A.to_sparse() if rows * count <= _MOST_READ_ENTRIES else None
+
+
 class _EntriesSystem:
     """By a sparse solver, for the entries that were read from an operator."""
 
@@ -98,8 +104,7 @@ class _OperatorSystem:
 
     @cached_property
     def _stronger(self) -> Any:
-        rows, count = self._A.shape
-        entries = self._A.to_sparse() if rows * count <= _MOST_READ_ENTRIES else None
+        entries = sparse_entries(self._A)
         if entries is None:
             return _PreconditionedSystem(self._A, self._looseness)
         return _EntriesSystem(entries, self._looseness)
