@@ -1,4 +1,4 @@
-"""The loops of a sparse Cholesky factorisation S = LLᵀ, one row of L after another.
+"""The loops that count the entries of a sparse Cholesky factor S = LLᵀ beforehand, and that solve with it.
 
 Row k of L solves L[:k, :k]·l = S[:k, k]. In the *elimination tree*, the parent of column j is the row of its
 first entry below the diagonal. The nonzeros of l lie on the tree's paths from those of S[:k, k] up to k, so
@@ -40,63 +40,15 @@ def count_columns(starts: Indices, indices: Indices, most_entries: float) -> tup
     return parents, counts
 
 
-@kernel()
-def factorize_rows(
-    starts: Indices,
-    indices: Indices,
-    values: Array,
-    shift: float,
-    parents: Indices,
-    factor_starts: Indices,
-    factor_rows: Array,
-    factor_values: Array,
-) -> bool:
-    """Fill in the factor of S + shift·I, and return whether that is positive definite."""
-    order = len(parents)
-    ends = factor_starts[:-1] + 1  # Of the part of each column that is known.
-    last_row = np.full(order, -1)
-    pattern = np.full(order, 0)
-    row = np.zeros(order)
-    for k in range(order):
-        # The columns of row k go to pattern[first:], each before its parent. The front is a path's space.
-        first = order
-        last_row[k] = k
-        for place in range(starts[k], starts[k + 1]):
-            j = indices[place]
-            row[j] += values[place]
-            length = 0
-            while last_row[j] != k:
-                last_row[j] = k
-                pattern[length] = j
-                length += 1
-                j = parents[j]
-            for step in range(length - 1, -1, -1):
-                first -= 1
-                pattern[first] = pattern[step]
-
-        pivot = row[k] + shift
-        row[k] = 0
-        for j in pattern[first:]:
-            entry = row[j] / factor_values[factor_starts[j]]
-            row[j] = 0
-            _subtract_column(row, entry, factor_rows, factor_values, factor_starts[j] + 1, ends[j])
-            pivot -= entry * entry
-            factor_rows[ends[j]] = k
-            factor_values[ends[j]] = entry
-            ends[j] += 1
-        if not pivot > 0:
-            return False
-        factor_rows[factor_starts[k]] = k
-        factor_values[factor_starts[k]] = np.sqrt(pivot)
-    return True
-
-
 @kernel(_nrt=False, error_model="numpy")
 def solve_forward(starts: Indices, rows: Array, values: Array, x: Array) -> None:
     """Overwrite the vector x with L⁻¹·x."""
     for j in range(len(x)):
         x[j] /= values[starts[j]]
-        _subtract_column(x, x[j], rows, values, starts[j] + 1, starts[j + 1])
+        known = x[j]
+        # Unsigned indices, as the rows are too, spare Numba's test for negative ones.
+        for place in range(np.uint64(starts[j] + 1), np.uint64(starts[j + 1])):
+            x[rows[place]] -= known * values[place]
 
 
 @kernel(_nrt=False, error_model="numpy", fastmath={"reassoc", "contract"})
@@ -107,13 +59,6 @@ def solve_backward(starts: Indices, rows: Array, values: Array, x: Array) -> Non
         for place in range(np.uint64(starts[j] + 1), np.uint64(starts[j + 1])):
             known += values[place] * x[rows[place]]
         x[j] = (x[j] - known) / values[starts[j]]
-
-
-@subroutine()
-def _subtract_column(x: Array, factor: float, rows: Array, values: Array, start: int, stop: int) -> None:
-    # Unsigned indices, as the rows are too, spare Numba's test for negative ones.
-    for place in range(np.uint64(start), np.uint64(stop)):
-        x[rows[place]] -= factor * values[place]
 
 
 @kernel()

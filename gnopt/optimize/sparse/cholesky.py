@@ -5,17 +5,16 @@ A matrix is given by its upper triangle in compressed columns, with sorted indic
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
-import qdldl
 from scipy.linalg import lapack
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from gnopt.backend import Array, Indices, Sparse
 from gnopt.matrices.explicit_jacobians import with_values
 from gnopt.optimize.sparse.patterns import major_indices, symmetrized
-from gnopt.solvers.sparse.analysis import Analysis, Tree
+from gnopt.solvers.sparse.analysis import Analysis, Tree, inverse_of
+from gnopt.solvers.sparse.ldl import LIBRARY_ENTRY_BYTES, SparseLDL
 
 _DENSE_SPEED = 16
 """LAPACK does this many multiply-adds in the time of one on scattered entries."""
@@ -28,9 +27,6 @@ _FULL_ENOUGH = 3
 
 _SMALL_WORK = 1e6
 """A dense factorisation that takes this little is over before a sparse one has found its order."""
-
-_SPARSE_ENTRY_BYTES = 32
-"""QDLDL holds a value and a 64-bit index, and copies both to show its pivots."""
 
 _SPARSE_ENTRY_WORK = 10
 """QDLDL's work for each entry of the factor, besides the multiply-adds: it walks the elimination tree."""
@@ -80,8 +76,7 @@ class BandedCholesky(Cholesky):
     def __init__(self, triangle: Sparse, ordering: Indices) -> None:
         order = len(ordering)
         self._ordering = ordering
-        self._positions = np.empty(order, np.intp)
-        self._positions[ordering] = np.arange(order)
+        self._positions = inverse_of(ordering)
         rows = self._positions[triangle.indices]
         columns = self._positions[major_indices(triangle)]
         distances = abs(rows - columns)
@@ -101,34 +96,24 @@ class BandedCholesky(Cholesky):
 
 
 class SparseCholesky(Cholesky):
-    """QDLDL finds its order by approximate minimum degree at the first factorisation, and keeps it.
+    """``counts`` are the entries expected in each column of the factor. The first factor corrects them."""
 
-    ``counts`` are the entries expected in each column of the factor. The first factor corrects them.
-    """
-
-    entry_bytes = _SPARSE_ENTRY_BYTES
+    entry_bytes = LIBRARY_ENTRY_BYTES
 
     def __init__(self, triangle: Sparse, counts: Array) -> None:
         self._triangle = triangle
-        self._solver: Any = None
+        self._ldl = SparseLDL()
         self._expect(counts)
 
     def factorize(self, values: Array) -> Array | None:
-        matrix = with_values(self._triangle, values)
-        if self._solver is not None:
-            self._solver.update(matrix, upper=True)
-        else:
-            try:
-                self._solver = qdldl.Solver(matrix, upper=True)
-            except RuntimeError:  # A pivot is exactly zero.
-                return None
-        # QDLDL goes on past a negative pivot, and an update does not report a zero one.
-        lower, pivots, _ = self._solver.factors()
-        self._expect(np.diff(lower.indptr) + 1)
-        return pivots if (pivots > 0).all() else None
+        parts = self._ldl.factorize(with_values(self._triangle, values))
+        if parts is None:
+            return None
+        self._expect(np.diff(parts.lower.indptr) + 1)
+        return parts.pivots
 
     def solve(self, b: Array) -> Array:
-        return self._solver.solve(b)
+        return self._ldl.solve(b)
 
     def _expect(self, counts: Array) -> None:
         self.entries = float(counts.sum())

@@ -110,7 +110,7 @@ class NormalEquations:
         return triangle, BandedCholesky(triangle, np.arange(triangle.shape[0]))
 
     def _analyse(self) -> Iterator[float]:
-        most_bytes = memory_share()
+        most_bytes = memory_share() // 2  # The rest is for the Jacobians and the residual's own arrays.
         self._triangle = self._gram.triangle(most_bytes // _TRIANGLE_ENTRY_BYTES)
         if self._triangle is not None:
             for found in choice_of_cholesky(self._triangle, most_bytes):

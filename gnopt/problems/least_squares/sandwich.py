@@ -106,5 +106,3 @@ def widening(distances: Array, deviations: Array) -> Array:
 def _noise_level(r: Array, rank: int) -> float:
     """Return the deviation of the noise without outliers. A fit can make ``rank`` residuals zero."""
     return float(np.median(np.sort(abs(r))[rank:])) / _NORMAL_MEDIAN
-
-

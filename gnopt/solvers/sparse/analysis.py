@@ -5,7 +5,8 @@ that cuts K's graph in two ends as a dense triangle. On a plane mesh s is about 
 In space it is p^⅔, and on a random graph a share of p, where even finding an order takes quadratic time.
 
 So there are two stages. A breadth-first search *guesses* s, at the price of a few products. Only if that
-looks affordable is the order found, by SuperLU's multiple minimum degree, and the fill counted exactly.
+looks affordable is the order found, by SuperLU's multiple minimum degree, and the fill counted.
+QDLDL tells nothing before it has stored its factor. Its own order is of the same kind, with about that fill.
 
 Liu, "Modification of the minimum-degree algorithm by multiple elimination", 1985.
 """
@@ -67,7 +68,7 @@ class Analysis:
     """The stages for one symmetric matrix in compressed rows. Each is done once, when it is first needed."""
 
     def __init__(self, values: Sparse) -> None:
-        self._values = values
+        self.values = values
         order = values.shape[0]
         is_hub = np.diff(values.indptr) > max(_HUB_DEGREE * values.nnz / order, math.sqrt(order))
         self._hubs = np.flatnonzero(is_hub)
@@ -84,7 +85,7 @@ class Analysis:
     @property
     def is_plane(self) -> bool:
         """Whether the graph is as easily cut as a plane mesh, so that its fill is moderate at any size."""
-        return self.separator <= _PLANE_SEPARATOR * math.sqrt(self._values.shape[0])
+        return self.separator <= _PLANE_SEPARATOR * math.sqrt(self.values.shape[0])
 
     @property
     def guess(self) -> Cost:
@@ -100,9 +101,14 @@ class Analysis:
     @cached_property
     def triangle(self) -> Sparse:
         """The lower triangle of the matrix in that order, in compressed rows."""
-        places = _inverse(self.ordering)
-        by_rows = self._values[self.ordering]
-        return _lower_triangle(by_rows.data, places[by_rows.indices], by_rows.indptr)
+        return ordered_triangle(self.values, self.ordering)
+
+
+def ordered_triangle(values: Sparse, ordering: Indices) -> Sparse:
+    """Return the lower triangle of a symmetric matrix in this order. Both are in compressed rows."""
+    places = inverse_of(ordering)
+    by_rows = values[ordering]
+    return _lower_triangle(by_rows.data, places[by_rows.indices], by_rows.indptr)
 
 
 def pattern_of(matrix: Sparse) -> tuple[Indices, Indices]:
@@ -110,7 +116,8 @@ def pattern_of(matrix: Sparse) -> tuple[Indices, Indices]:
     return matrix.indptr.astype(np.intp, copy=False), matrix.indices.astype(np.intp, copy=False)
 
 
-def _inverse(permutation: Indices) -> Indices:
+def inverse_of(permutation: Indices) -> Indices:
+    """Return the place of each index in the permutation."""
     inverse = np.empty(len(permutation), np.intp)
     inverse[permutation] = np.arange(len(permutation))
     return inverse
@@ -142,4 +149,4 @@ def _minimum_degree(graph: Sparse) -> Indices:
         panel_size=1,
         options={"SymmetricMode": True, "Equil": False},
     )
-    return _inverse(factor.perm_c)
+    return inverse_of(factor.perm_c)

@@ -9,13 +9,14 @@ import scipy.sparse
 from gnopt.backend import Array, Indices, Sparse, is_device
 from gnopt.checks import require_memory
 from gnopt.errors import InputError
-from gnopt.kernels.sparse_cholesky import factorize_rows, solve_backward, solve_forward
+from gnopt.kernels.sparse_cholesky import solve_backward, solve_forward
 from gnopt.matrices.base import Matrix
 from gnopt.solvers.approximation import Approximation, gaussian, peak
 from gnopt.solvers.base import Method
 from gnopt.solvers.cholesky import estimated_rounding, has_lost_pivot, least_jitter
 from gnopt.solvers.saved.archive import Archive, Arrays, reported_as_damage
-from gnopt.solvers.sparse.analysis import Tree, pattern_of
+from gnopt.solvers.sparse.analysis import ENTRY_BYTES, inverse_of, ordered_triangle
+from gnopt.solvers.sparse.ldl import LIBRARY_ENTRY_BYTES, Parts, SparseLDL
 from gnopt.threads import threaded_map
 
 
@@ -27,17 +28,39 @@ class Factor(NamedTuple):
     values: Array
 
 
-def factorized(triangle: Sparse, tree: Tree, damping: float) -> tuple[Factor, float]:
-    """Return the factor of S + (λ + jitter)·I, given S's lower triangle, and the least jitter that works."""
-    require_memory(tree.cost.nbytes, "the sparse factor")
-    starts = np.append(0, np.cumsum(tree.counts))
-    factor = Factor(starts, np.empty(starts[-1], np.uint32), np.empty(starts[-1]))
-    rows = (*pattern_of(triangle), triangle.data)
+def factorized(S: Sparse, damping: float, entries: float) -> tuple[Indices, Sparse, Factor, float]:
+    """Return what ``SparseDirect`` holds of S + (λ + jitter)·I, with the least jitter that works.
+
+    S is symmetric, in compressed rows, and its factor is expected to have about this many entries.
+    """
+    require_memory((LIBRARY_ENTRY_BYTES + ENTRY_BYTES) * entries, "computing the sparse factor")
+    diagonal = S.diagonal()
+    # The ones keep each entry of the diagonal stored, at the end of its column.
+    upper = (scipy.sparse.tril(S, -1, "csr") + scipy.sparse.eye_array(len(diagonal), format="csr")).T
+    upper.sort_indices()
+    found: list[Parts] = []
 
     def succeeds(jitter: Any) -> bool:
-        return factorize_rows(*rows, damping + jitter, tree.parents, *factor)
+        upper.data[upper.indptr[1:] - 1] = diagonal + (damping + jitter)
+        parts = SparseLDL().factorize(upper)
+        if parts is not None:
+            found.append(parts)
+        return parts is not None
 
-    return factor, float(least_jitter(succeeds, peak(triangle.diagonal())))
+    jitter = float(least_jitter(succeeds, peak(diagonal)))
+    ordering = found[0].ordering.astype(np.intp)
+    return ordering, ordered_triangle(S, ordering), _cholesky_form(found[0]), jitter
+
+
+def _cholesky_form(parts: Parts) -> Factor:
+    """Return (I + lower)·√pivots."""
+    lower = parts.lower
+    columns = np.arange(len(parts.pivots))
+    starts = lower.indptr + np.arange(len(columns) + 1)
+    rows = np.insert(lower.indices.astype(np.uint32), lower.indptr[:-1], columns)
+    values = np.insert(lower.data, lower.indptr[:-1], 1)
+    values *= np.repeat(np.sqrt(parts.pivots), np.diff(starts))
+    return Factor(starts, rows, values)
 
 
 class SparseDirect(Approximation):
@@ -73,10 +96,11 @@ class SparseDirect(Approximation):
         return self._in_own_order(self._lower @ gaussian(self.matrix, rng, self.shape[0], count))
 
     def redamped(self, damping: float) -> "SparseDirect":
-        factor, jitter = factorized(self._triangle, Tree.of(self._triangle), damping)
-        return SparseDirect(
-            self.matrix, damping, self.built_by, self._ordering, self._triangle, factor, jitter
-        )
+        places = inverse_of(self._ordering)
+        ordered = self._triangle + scipy.sparse.tril(self._triangle, -1).T
+        S = scipy.sparse.csr_array(ordered)[places][:, places]
+        held = factorized(S, damping, len(self._factor.values))
+        return SparseDirect(self.matrix, damping, self.built_by, *held)
 
     def logdet(self) -> float:
         return 2 * float(np.log(self._diagonal_of_l).sum())

@@ -83,9 +83,8 @@ class Plan:
         return allows(Cost(self.forming_bytes, 0)) and allows(self.analysis.guess) and allows(self.tree.cost)
 
     def build(self, damping: float) -> SparseDirect:
-        triangle = self.analysis.triangle
-        factor, jitter = factorized(triangle, self.tree, damping)
-        return SparseDirect(self._K, damping, SPARSE, self.analysis.ordering, triangle, factor, jitter)
+        held = factorized(self.analysis.values, damping, self.tree.counts.sum())
+        return SparseDirect(self._K, damping, SPARSE, *held)
 
     def refusal(self, size: str) -> BudgetError:
         return BudgetError(
