@@ -41,13 +41,22 @@ class GramModel(DenseModel):
             self.slope = self.reducible / (self.size or 1)
 
         # The rank costs a factorisation, and changes most at the start. So it is found ever more seldom.
-        is_power_of_two = self.trail.points.bit_count() == 1
-        is_rank_due = is_power_of_two and self.trail.best_rank < min(self.A.shape)
+        is_survey = self.trail.points.bit_count() == 1
+        # A partial factor that has failed would most likely fail again, after as much work.
+        previous = self.problem.latest
+        self._has_low_rank = is_survey or not isinstance(previous, GramModel) or previous.has_low_rank
+        is_rank_due = is_survey and self.trail.best_rank < min(self.A.shape)
         if self.is_dense and self.free.any() and (is_rank_due or self.trail.best_rank == 0):
             clear_rank = self._system(self.free).clear_rank(FAINT)
             self.trail = self.trail._replace(best_rank=max(self.trail.best_rank, clear_rank))
 
+    @property
+    def has_low_rank(self) -> bool:
+        """Whether partial factors have served for all steps from here."""
+        return self._has_low_rank and all(system.has_low_rank for system in self._systems.values())
+
     def _new_system(self, free: Array) -> Any:
-        if free.all():
-            return GramSystem(self.A.values, self._scales)
-        return GramSystem(self.A.values[:, free], self._scales[free])
+        A = self.A.values if free.all() else self.A.values[:, free]
+        scales = self._scales[free]
+        squared_norm = float(norm(self.norms[free] / scales)) ** 2
+        return GramSystem(A, scales, squared_norm, self._has_low_rank)
