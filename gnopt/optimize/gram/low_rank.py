@@ -23,6 +23,9 @@ _CANDIDATES = 64
 _LEAST_PIVOT = 1e-3
 """A pivot under this share of its round's largest would magnify rounding, and is left for a later round."""
 
+_ROUNDING_SHARE = 0.1
+"""Only rounding makes E's diagonal negative. Once this share of it is, further rows would add to the error."""
+
 _LARGEST_SHARE = 0.55
 """An F with more than this share of G's rows takes longer than G and its factorisations do."""
 
@@ -44,11 +47,11 @@ class LowRankGram:
         return self._rows[: len(self.pivots)]
 
     def extend(self, tolerance: float) -> bool:
-        """Add rows until the remainder is within a tolerance. Return False once that would take too many."""
-        while self.remainder > tolerance:
+        """Add rows until the remainder is within a tolerance, or is rounding. Return False if too many are due."""
+        while not self._is_complete(tolerance):
             old_remainder = self.remainder
             added = self._add_rows()
-            if self.remainder <= tolerance:
+            if self._is_complete(tolerance):
                 break
             if not self.remainder < old_remainder:
                 return False
@@ -57,6 +60,10 @@ class LowRankGram:
             if len(self.pivots) + rows_to_come > self._most_rows:
                 return False
         return True
+
+    def _is_complete(self, tolerance: float) -> bool:
+        negative_part = -np.minimum(self._diagonal, 0).sum()
+        return bool(self.remainder <= tolerance or negative_part > _ROUNDING_SHARE * self.remainder)
 
     def _add_rows(self) -> int:
         """Take one round of pivots, and return how many."""

@@ -25,13 +25,15 @@ _TOLERANCE = 3e-3
 _REMAINDER = 1e-3
 """A partial factor leaves out this share of λ, so that most steps need no refinement."""
 
+_ERROR_MARGIN = 10
+"""Where refinement is slow, the square of a correction understates that of the error by up to this factor."""
+
 _MOST_REFINEMENTS = 12
 """Each takes two products with A, and this many cost a third of a QR factorisation."""
 
 # These are shares of ‖A‖², in the Frobenius norm: a bound on the errors that rounding gives to G and to its
 # factors, and the least λ at which each way has been seen to work.
 _ROUNDING = 2e-15
-_LEAST_FOR_LOW_RANK = 1e-14
 _LEAST_FOR_CHOLESKY = 1e-17
 _LEAST_FOR_QR = 1e-28
 
@@ -97,10 +99,9 @@ class GramSystem:
 
     def _low_rank_inverse(self, damping: float) -> _Inverse | None:
         """By Woodbury's identity, (FᵀF + λI)⁻¹ = (I − Fᵀ(FFᵀ + λI)⁻¹F)/λ."""
-        is_above_rounding = damping > _LEAST_FOR_LOW_RANK * self._squared_norm
         # Without the second bound, a huge λ would leave F with no rows.
         tolerance = _REMAINDER * min(damping, self._squared_norm)
-        self.has_low_rank = is_above_rounding and self._has_partial_factor(tolerance)
+        self.has_low_rank = self._has_partial_factor(tolerance) and self._low_rank.remainder < damping
         if not self.has_low_rank:
             return None
         F = self._low_rank.factor
@@ -150,7 +151,7 @@ class GramSystem:
                 whole = change @ change + damping * (v @ v)
             # The first ``whole`` of a wide A is a difference, which only counts where it stands out.
             is_known = refinements or not self._is_wide or whole > _TOLERANCE * (b @ b)
-            if is_known and min(bound, error) <= _TOLERANCE**2 * whole:
+            if is_known and min(bound, _ERROR_MARGIN * error) <= _TOLERANCE**2 * whole:
                 return v
             if refinements > 1 and not error < last_error / 2:
                 return None
