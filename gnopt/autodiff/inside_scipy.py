@@ -21,7 +21,7 @@ TWINS: set[str] = set()
 _TYPE_TESTS = (np.isscalar.__code__, ABCMeta.__instancecheck__.__code__)
 """These stand between SciPy and the value that it asks about."""
 
-_OPERATORS = {"__matmul__", "__mul__", "__truediv__", "__add__", "__sub__", "dot"}
+_OPERATORS = {"__matmul__", "__mul__", "__truediv__", "__add__", "__sub__"}
 
 
 def asked_by_sparse_operator() -> bool:

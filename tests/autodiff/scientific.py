@@ -83,6 +83,7 @@ NUMERICS = {
 }
 SPARSE_ALGEBRA = {
     "products": lambda x: flat(SPARSE @ x, x @ SPARSE, SPARSE.T.dot(x), SPMATRIX * x, x * SPMATRIX),
+    "dot": lambda x: flat(SPARSE.tocoo().dot(x), SPMATRIX.dot(x[0]).dot(x)),
     "blocks": lambda x: flat(SPARSE @ np.outer(x, x[:2] * 1j), np.outer(x[:2], x) @ DIFFERENCES),
     "entrywise": lambda x: flat((SPARSE * x) @ x, (x[:, None] * SPARSE / x[0]).toarray(), SPARSE - x),
     "pencil": lambda x: ad.spsolve(SPARSE + x[0] * SPARSE.T / 9 - SPARSE * x[1] / 9, x),
