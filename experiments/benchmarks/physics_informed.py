@@ -178,6 +178,7 @@ def main():
     parser.add_argument("problems", nargs="*", default=PROBLEMS)
     parser.add_argument("--iterations", type=int, default=20)
     arguments = parser.parse_args()
+    gnopt.least_squares(*poisson(width=8), max_iterations=3)  # This loads gnopt's kernels.
     print("| Problem | Residuals | Parameters | Iteration, ms | Product, ms | Ratio | Cost |")
     print("|---|---|---|---|---|---|---|")
     for name in arguments.problems:

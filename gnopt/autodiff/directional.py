@@ -4,13 +4,14 @@ Nested calls of ``jvp`` trace every level again, and carry 2ᵏ arrays through e
 the graph of f is differentiated k times, and repeated operations are merged after each time. What is left
 carries each distinct derivative once, as Taylor arithmetic does: k + 1 arrays if the directions are the same.
 
-The function is still traced at every call, so its branches and data are the present ones. The kept graph
+The function is still traced at each point, so its branches and data are the present ones. The kept graph
 takes that trace's values, and holds no array of the user's. It is made of primitives, so it can be traced.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -45,14 +46,35 @@ _WITHOUT_DIRECTIONS = {assemble, broadcast, cast, extract, matmul, permute, resh
 _COMMUTING = {add, multiply, scale}
 
 
+class Trace(NamedTuple):
+    """A function's graph, and the value of each slot."""
+
+    graph: Graph
+    values: list[Array]
+
+
+def sure_trace(function: Callable[[Array], Array], x: Array) -> Trace | None:
+    """Return the function's trace at x, or None if it is not one from which a graph may be kept."""
+    if on_device(concrete(x)) or may_test_types(function):
+        return None
+    try:
+        with collecting_doubts() as doubts:
+            graph, values = trace(function, x if isinstance(x, Tracer) else snapshot(x))
+    except Exception:  # ``jvp`` will meet the same error, and can tell whether tracing is its cause.
+        return None
+    if doubts or not all(primitive.has_fixed_rule for primitive, *_ in graph.operations if primitive):
+        return None
+    return Trace(graph, values)
+
+
 def directional_derivative(
-    function: Callable[[Array], Array], x: Array, directions: Sequence[Array]
+    function: Callable[[Array], Array], x: Array, traced: Trace | None, directions: Sequence[Array]
 ) -> Array:
     """Return the derivative of ``function`` at x along each of the directions in turn, which are like x.
 
-    Give a direction that repeats as the same array.
+    ``traced`` is what ``sure_trace`` gave there. Give a direction that repeats as the same array.
     """
-    derivative = _from_kept_graph(function, x, directions)
+    derivative = traced and _from_kept_graph(*traced, directions)
     if derivative is None:
         return _nested(function, x, directions)
     return derivative
@@ -65,23 +87,11 @@ def _nested(function: Callable[[Array], Array], x: Array, directions: Sequence[A
     return jvp(lambda point: _nested(function, point, directions[:-1]), x, directions[-1])[1]
 
 
-def _from_kept_graph(
-    function: Callable[[Array], Array], x: Array, directions: Sequence[Array]
-) -> Array | None:
-    if on_device(concrete(x)) or may_test_types(function):
-        return None
-    try:
-        with collecting_doubts() as doubts:
-            graph, values = trace(function, x if isinstance(x, Tracer) else snapshot(x))
-    except Exception:  # ``jvp`` will meet the same error, and can tell whether tracing is its cause.
-        return None
-    if doubts or not all(primitive.has_fixed_rule for primitive, *_ in graph.operations if primitive):
-        return None
-
+def _from_kept_graph(graph: Graph, values: Sequence[Array], directions: Sequence[Array]) -> Array | None:
     distinct = list({id(direction): direction for direction in directions}.values())
     identities = [id(direction) for direction in distinct]
     order = tuple(identities.index(id(direction)) for direction in directions)
-    kept = _kept_for((_structure(graph), dtype_of(x), order))
+    kept = _kept_for((_structure(graph), directions[0].dtype, order))
     with np.errstate(all="ignore"), beyond_doubt():
         if not kept.graphs:
             kept.graphs.append(_derived(graph, values, distinct, order))

@@ -4,11 +4,9 @@ import copy
 import importlib
 from collections.abc import Mapping
 from typing import Any, Self
-from weakref import WeakValueDictionary
 
 import numpy as np
 
-from gnopt.autodiff.directional import directional_derivative
 from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.primitives.structure import in_dtype
 from gnopt.autodiff.tracer import Tracer, concrete
@@ -17,13 +15,11 @@ from gnopt.backend import Array, is_host_array, namespace, on_device, read_only,
 from gnopt.checks import finite_array
 from gnopt.errors import InputError
 from gnopt.layout import Layout, Names, Position
+from gnopt.nn.input_derivatives import by_features, recalled_outputs
 from gnopt.nn.inputs import require_inputs_only
 from gnopt.nn.layers import Layer
 from gnopt.nn.preparation import Preparation
 from gnopt.tensors import as_array
-
-_DIRECTIONS: WeakValueDictionary[tuple[Any, ...], Array] = WeakValueDictionary()
-"""The directions that are in use. A trace merges the steps of ∂f/∂x and ∂²f/∂x² only if they share one."""
 
 
 class Network(Layer):
@@ -134,6 +130,9 @@ class Network(Layer):
     def __call__(self, X: Any) -> Array:
         """The outputs, in the network's dtype."""
         x = self._inputs(X)
+        outputs = recalled_outputs(self, x)
+        if outputs is not None:
+            return outputs
         return self.apply(x, self.beside(x).named_parameters())
 
     def predict(self, data: Any) -> Array:
@@ -172,9 +171,7 @@ class Network(Layer):
         for feature in features:
             if x.ndim != 2 or not -x.shape[1] <= feature < x.shape[1]:
                 raise InputError(f"X has shape {x.shape}, so it has no feature {feature} in a matrix")
-        # In a fixed order, the derivatives of one residual share as many of their steps as they can.
-        directions = [_along_feature(x, feature) for feature in sorted(features)]
-        return directional_derivative(self, x, directions)
+        return by_features(self, x, features)
 
     def _inputs(self, X: Any) -> Array:
         """Return X checked, as one array in the network's dtype, and on the device if the parameters are."""
@@ -234,14 +231,3 @@ def unit_vector(like: Array, index: int) -> Array:
     vector = namespace(concrete(like)).zeros(like.shape, like.dtype)
     vector[index] = 1
     return vector
-
-
-def _along_feature(x: Array, feature: int) -> Array:
-    """Return a read-only array on the host, shaped like x, with ones in this column and zeros elsewhere."""
-    key = (x.shape, x.dtype, feature)
-    direction = _DIRECTIONS.get(key)
-    if direction is None:
-        direction = np.zeros(x.shape, x.dtype)
-        direction[:, feature] = 1
-        _DIRECTIONS[key] = read_only(direction)
-    return direction

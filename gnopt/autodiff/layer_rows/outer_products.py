@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gnopt.autodiff.layer_rows.passes import compact
+from gnopt.autodiff.layer_rows.weights import as_run
 from gnopt.backend import Array, batches
 
 _ENTRIES_AT_ONCE = 1 << 15
@@ -16,6 +18,23 @@ class OuterProducts(NamedTuple):
     owners: Array
     left: Array
     right: Array
+
+
+def as_bias(columns: Array, owners: Array, values: Array) -> tuple[int, OuterProducts] | None:
+    """Return where a bias starts in the input, and its cotangent as that of a weight whose input is 1.
+
+    Return None unless ``columns`` repeats one run along a matrix, and each repetition has one owner.
+    """
+    if values.ndim != 2:
+        return None
+    columns = compact(columns)
+    owners = compact(owners)
+    if columns.shape[0] > 1:  # The samples are in its columns.
+        columns, owners, values = columns.T, owners.T, values.T
+    samples, units = values.shape
+    if columns.shape != (1, units) or owners.shape != (samples, 1) or not (run := as_run(columns)):
+        return None
+    return run.start, OuterProducts(owners[:, 0], np.ones((samples, 1)), values)
 
 
 def add_outer_products(target: Array, uses: list[OuterProducts]) -> None:

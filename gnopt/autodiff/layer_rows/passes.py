@@ -29,9 +29,20 @@ class Passes:
         self.by_owners: dict[Hashable, Pass] = {}
 
     def add(self, new: Pass) -> None:
+        # Most slots have one pass, whose terms all bring the same array of owners. That needs no key.
+        only = self.by_owners.pop(None, None)
+        if only is None and not self.by_owners:
+            self.by_owners[None] = new
+        elif only is None:
+            self._merge(new)
+        elif only.owners is new.owners:
+            self.by_owners[None] = Pass(new.owners, only.values + new.values)
+        else:
+            self._merge(only)
+            self._merge(new)
+
+    def _merge(self, new: Pass) -> None:
         owners = compact(new.owners)
-        if not owners.any():
-            return
         key = _key(owners)
         if key in self.by_owners:
             self.by_owners[key] = Pass(new.owners, self.by_owners[key].values + new.values)
@@ -42,7 +53,7 @@ class Passes:
             if ((owners == others) | (owners == 0) | (others == 0)).all():
                 del self.by_owners[old_key]
                 joint = np.broadcast_to(np.maximum(owners, others), new.owners.shape)
-                self.add(Pass(joint, old.values + new.values))
+                self._merge(Pass(joint, old.values + new.values))
                 return
         self.by_owners[key] = new
 

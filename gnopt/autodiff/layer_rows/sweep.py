@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gnopt.autodiff.layer_rows.outer_products import OuterProducts, add_outer_products, quick_index
+from gnopt.autodiff.layer_rows.outer_products import OuterProducts, add_outer_products, as_bias, quick_index
 from gnopt.autodiff.layer_rows.passes import Pass, Passes, compact, split_along, split_by_source
 from gnopt.autodiff.layer_rows.weights import as_run, before_broadcast, flat_indices, selections, size_of
 from gnopt.autodiff.linear import LinearMap
@@ -131,16 +131,24 @@ class _Sweep:
     def _send_pass(self, slot: int, sent: Pass) -> None:
         values = self._real_if_due(slot, sent.values)
         if slot in self._selections:
-            entries = sent.owners * self._J.shape[1] + self._selections[slot]
-            np.add.at(self._J.reshape(-1), entries.ravel(), values.real.ravel())
+            self._add_to_jacobian(self._selections[slot], sent.owners, values.real)
             return
         whole = Pass(_stretched(sent.owners, values.shape), values)
         passes = self._passes[slot]
         if len(passes.by_owners) < max(_MOST_PASSES, len(self._J) / _FEWEST_ROWS_A_PASS):
             passes.add(whole)
             self._require_room(len(passes.by_owners) * values.size)
-        elif whole.owners.any():
+        else:
             self._send_block(slot, self._as_block(slot, whole))
+
+    def _add_to_jacobian(self, columns: Array, owners: Array, values: Array) -> None:
+        bias = as_bias(columns, owners, values)
+        if bias is None:
+            entries = owners * self._J.shape[1] + columns
+            np.add.at(self._J.reshape(-1), entries.ravel(), values.ravel())
+        else:
+            start, products = bias
+            self._products[self._input][_Place(start, 1, products.right.shape[1])].append(products)
 
     def _carry_pass(self, slot: int, whole: Pass) -> None:
         """Send a pass through this slot's operation, to each operand that is a tangent."""
@@ -153,7 +161,9 @@ class _Sweep:
                 self._send_parts(slot, position, [whole])
             elif primitive in _MOVING or only_adds_axes:
                 owners = self._transposed(slot, position, whole.owners[None])[0, ...]
-                self._send_parts(slot, position, [Pass(owners, whole.values)])
+                # Only these two can leave an operand with no entry that this pass needs.
+                if primitive not in (assemble, scatter) or owners.any():
+                    self._send_parts(slot, position, [Pass(owners, whole.values)])
             elif primitive in (broadcast, take):
                 self._carry_through_copies(slot, whole)
             elif primitive is matmul:
@@ -296,10 +306,10 @@ class _Sweep:
                 self._carry_block(slot, position, block)
 
     def _work_below(self) -> dict[int, int]:
-        """Return for each tangent how many entries lie on the dearest path from it back to the input."""
+        """Return for each tangent that is not empty how many entries lie on its dearest path to the input."""
         work = {}
         for slot, operation in enumerate(self._operations):
-            if slot in self._graph.constants:
+            if slot in self._graph.constants or size_of(operation) == 0:
                 continue
             work[slot] = size_of(operation)
             if slot not in self._selections:
@@ -313,7 +323,7 @@ class _Sweep:
         return [
             (position, operand)
             for position, operand in enumerate(self._operations[slot].operands)
-            if operand not in self._graph.constants and size_of(self._operations[operand]) > 0
+            if operand in self._work
         ]
 
     def _transposed(self, slot: int, position: int, cotangents: Array) -> Array:

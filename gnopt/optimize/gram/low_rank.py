@@ -24,7 +24,7 @@ _LEAST_PIVOT = 1e-3
 """A pivot under this share of its round's largest would magnify rounding, and is left for a later round."""
 
 _ROUNDING_SHARE = 0.1
-"""Only rounding makes E's diagonal negative. Once this share of it is, further rows would add to the error."""
+"""Only rounding makes E's diagonal negative. Once this share of it is, more rows would not help."""
 
 _LARGEST_SHARE = 0.55
 """An F with more than this share of G's rows takes longer than G and its factorisations do."""
@@ -47,7 +47,7 @@ class LowRankGram:
         return self._rows[: len(self.pivots)]
 
     def extend(self, tolerance: float) -> bool:
-        """Add rows until the remainder is within a tolerance, or is rounding. Return False if too many are due."""
+        """Add rows until the remainder is within a tolerance or is rounding, or else return False."""
         while not self._is_complete(tolerance):
             old_remainder = self.remainder
             added = self._add_rows()

@@ -17,6 +17,8 @@ from gnopt.problems.least_squares.model import FAINT
 _SLIGHTEST_DAMPING = 1e-20
 # Once x has shrunk by this factor, it may be nearing a root at the origin, which only the true slope shows.
 _NEAR_ORIGIN = 1e-16
+# The rank costs a factorisation, and changes most at the start. So it is found only at these points.
+_RANKED_POINTS = (1, 8, 64, 512)
 
 
 def is_large_array(A: ExplicitJacobian) -> bool:
@@ -40,12 +42,12 @@ class GramModel(DenseModel):
         if has_shrunk(self.x, self.trail.start, _NEAR_ORIGIN) and self.trail.start.any():
             self.slope = self.reducible / (self.size or 1)
 
-        # The rank costs a factorisation, and changes most at the start. So it is found ever more seldom.
-        is_survey = self.trail.points.bit_count() == 1
-        # A partial factor that has failed would most likely fail again, after as much work.
+        # A partial factor that has failed would most likely fail again, so it is tried ever more seldom.
         previous = self.problem.latest
-        self._has_low_rank = is_survey or not isinstance(previous, GramModel) or previous.has_low_rank
-        is_rank_due = is_survey and self.trail.best_rank < min(self.A.shape)
+        is_power_of_two = self.trail.points.bit_count() == 1
+        self._has_low_rank = is_power_of_two or not isinstance(previous, GramModel) or previous.has_low_rank
+
+        is_rank_due = self.trail.points in _RANKED_POINTS and self.trail.best_rank < min(self.A.shape)
         if self.is_dense and self.free.any() and (is_rank_due or self.trail.best_rank == 0):
             clear_rank = self._system(self.free).clear_rank(FAINT)
             self.trail = self.trail._replace(best_rank=max(self.trail.best_rank, clear_rank))
