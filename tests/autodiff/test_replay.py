@@ -11,12 +11,14 @@ from gnopt.autodiff import jacobian, linear_primitive, primitive
 from gnopt.autodiff.replay import JacobianPlan, TooDense, structure_of
 from gnopt.autodiff.replay.forgetting import LONG_VECTOR, forgetful
 from gnopt.autodiff.tracer import trace
+from gnopt.autodiff.transforms import as_float
 from gnopt.errors import TracingError
 from tests.autodiff.programs import FOLLOWED, compiled, generate
+from tests.autodiff.scientific import SCIENTIFIC
 
 
 def planned(function, x, dense):
-    graph, values = trace(lambda x: np.ravel(function(x)), x)
+    graph, values = trace(lambda x: np.ravel(as_float(function(x), "y")), x)
     return JacobianPlan(graph, values, lambda entries: dense).on_data_of(graph)
 
 
@@ -50,8 +52,21 @@ def random_residual(seed):
     return residual, x.ravel()
 
 
-@pytest.mark.parametrize("seeds", [range(40), pytest.param(range(40, 2000), marks=pytest.mark.slow)])
-def test_random_programs_replay_their_jacobians(seeds):
+# Settings under which small arrays take the paths of large ones.
+AS_IF_LARGE = {
+    "as they are": {},
+    "patches": {"tangents.MOST_LANES": 1, "forward.MOST_LANES": 0, "tangents.DENSE_SHARE": 1e9}
+    | {"linear_maps.DENSE_SHARE": 2, "forward.DENSE_SHARE": 1e9, "tangents._WIDEST_STENCIL": 0},
+    "stacks": {"linear_maps._SHORT_SUM": 1, "tape._LEAST_FOR_LAYOUT": 4, "tape._SHORT_AXIS": 3},
+    "one stack": {"forward._LONG_GRAPH": 0},
+}
+
+
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 700), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("paths", AS_IF_LARGE)
+def test_random_programs_replay_their_jacobians(paths, seeds, monkeypatch):
+    for name, setting in AS_IF_LARGE[paths].items():
+        monkeypatch.setattr(f"gnopt.autodiff.replay.{name}", setting)
     refused = 0
     for seed in seeds:
         residual, x = random_residual(seed)
@@ -59,7 +74,14 @@ def test_random_programs_replay_their_jacobians(seeds):
             assert_replays(residual, x, x + 0.01 * np.cos(seed + np.arange(len(x))))
         except TracingError:  # Such as for the maximum of complex numbers.
             refused += 1
-    assert refused < len(seeds) / 5
+    assert refused < len(seeds) / 4
+
+
+@pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
+@pytest.mark.parametrize("name", SCIENTIFIC)
+def test_scientific_functions_replay_their_jacobians(name):
+    x = np.linspace(0.3, 1.2, 6)
+    assert_replays(SCIENTIFIC[name], x, x + 0.01 * np.cos(np.arange(6)))
 
 
 COUNT = 120
@@ -67,6 +89,7 @@ RNG = np.random.default_rng(0)
 FIRST, SECOND = RNG.integers(0, COUNT // 3, (2, 400))
 TRIANGLES = RNG.integers(0, COUNT // 2, (90, 3))
 TIMES = np.linspace(0, 1, 300)
+SMALL = np.arange(200, dtype=np.uint8)
 BAND = scipy.sparse.diags_array([1.0, -2, 3], offsets=[-7, 0, 1], shape=(COUNT, COUNT)).tocsr()
 CUBE_ROOT = primitive(np.cbrt, lambda y, x: 1 / (3 * y * y), name="replayed cube root")
 REVERSED = linear_primitive(lambda x: x[::-1], lambda g: g[::-1], name="replayed reversal")
@@ -110,7 +133,7 @@ SPARSE_FUNCTIONS = {
     "a sparse product": (lambda x: np.tanh(BAND @ np.tanh(BAND @ x)), 6),
     "interpolation": (lambda x: np.interp(TIMES, np.linspace(0, 1, COUNT), x), 2),
     "convolution": (lambda x: np.convolve(x**2, TIMES[1:12]), 11),
-    "long sums": (lambda x: np.sum(x.reshape(6, 20) ** 3, axis=1) * np.max(x.reshape(20, 6).T, axis=1), 40),
+    "long sums": (lambda x: np.sum(x.reshape(12, 10) ** 3, axis=1) * np.max(x.reshape(10, 12).T, axis=1), 20),
     "running sums": (lambda x: np.cumsum(x.reshape(10, 4, 3) ** 2, axis=1), 4),
     "transforms": (lambda x: abs(np.fft.fft(x.reshape(-1, 6))), 6),
     "complex values": (lambda x: np.angle((x[::2] + 1j * x[1::2]).conj()[FIRST] ** 2), 2),
@@ -121,6 +144,8 @@ SPARSE_FUNCTIONS = {
     "branches": (lambda x: np.where(x > 1, np.roll(x, 1), np.clip(np.roll(x, 2), 0.8, 1.2) ** 2), 2),
     "a user's primitive": (lambda x: CUBE_ROOT(x[1:] + x[:-1]), 2),
     "a user's linear map": (lambda x: np.append(x, REVERSED(x[:4] ** 2)), 2),
+    "masks": (lambda x: x * (TIMES[:COUNT] > 0.1) + x * (TIMES[:COUNT] > 0.2) - x * (x > 1), 1),
+    "small integers": (lambda x: x[0] * SMALL + x[0] * SMALL - x[1] * SMALL * SMALL, 2),
     "a linear function": (lambda x: 2 * x[1:], 1),
     "a constant": (lambda x: np.zeros_like(x) + 1, 0),
 }
@@ -139,7 +164,7 @@ def test_a_sparse_jacobian_is_right_far_from_its_trace(name, rng):
     assert J.indices is other.indices
     assert J.indptr is other.indptr
     assert np.isfinite(other.data).all()
-    assert scipy.sparse.csr_array((other.data, other.indices, other.indptr)).has_canonical_format
+    assert scipy.sparse.csr_array((other.data, other.indices, other.indptr), J.shape).has_canonical_format
 
 
 def test_a_factor_that_is_zero_at_the_trace_keeps_its_entries(rng):

@@ -108,6 +108,16 @@ def test_a_zero_that_lasts_beats_an_infinite_slope(count, rng):
     np.testing.assert_allclose(J.to_dense(), np.diag(np.sqrt(t / x) / 2) + np.roll(np.eye(count), 1, axis=0))
 
 
+@pytest.mark.parametrize("count", [5, SPARSE])
+def test_a_zero_that_passes_is_not_taken_for_one_that_lasts(count):
+    t = np.arange(count) % 4.0
+    at = jacobians_of(lambda x: np.sqrt(x * t) + np.cos(np.sqrt(np.roll(x, 1))), np.ones(count))
+    x = np.ones(count)
+    assert np.isfinite(at(x).to_dense()).all()
+    x[-1] = 0
+    assert np.isnan(at(x).to_dense()[0, -1])
+
+
 @pytest.mark.parametrize("count", [1, 100])
 def test_rotations_that_start_at_zero(count, rng):
     points = rng.standard_normal((count, 4, 3))

@@ -12,7 +12,7 @@ derivatives that are not structurally zero.
 - ``forgetting`` keeps the trace itself small on long data.
 """
 
-from gnopt.autodiff.replay.plan import JacobianPlan, Replay, Replayed, structure_of, with_entries
+from gnopt.autodiff.replay.plan import JacobianPlan, PlanOnData, Replay, Replayed, structure_of, with_entries
 from gnopt.autodiff.replay.tape import TooDense
 
-__all__ = ["JacobianPlan", "Replay", "Replayed", "TooDense", "structure_of", "with_entries"]
+__all__ = ["JacobianPlan", "PlanOnData", "Replay", "Replayed", "TooDense", "structure_of", "with_entries"]

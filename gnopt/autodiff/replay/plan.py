@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -33,6 +32,21 @@ class Replayed(NamedTuple):
 
 Replay: TypeAlias = Callable[[Array], Replayed]
 """Off the trace's branches it may raise an error, and anywhere it may meet NumPy's floating-point errors."""
+
+
+class PlanOnData:
+    """The ``Replay`` of one trace."""
+
+    def __init__(self, replay: Callable[[Array, list[Array], bool], Replayed], prepared: list[Array]) -> None:
+        self._replay = replay
+        self._prepared = prepared
+
+    def __call__(self, x: Array) -> Replayed:
+        return self._replay(x, self._prepared, False)
+
+    def with_zero_winning(self, x: Array) -> Replayed:
+        """Replay with 0·∞ = 0 in the chain rule."""
+        return self._replay(x, self._prepared, True)
 
 
 class JacobianPlan:
@@ -85,11 +99,11 @@ class JacobianPlan:
             self._program = Program(tape.nodes, [x, *prepared], outputs)
             self._replay = self._columns if self._places else self._whole
 
-    def on_data_of(self, graph: Graph) -> Replay:
+    def on_data_of(self, graph: Graph) -> PlanOnData:
         """Return the replay of a trace that has this plan's structure."""
         with np.errstate(all="ignore"):
-            prepared = self._setup(*[graph.constants[slot] for slot in self._data_slots])
-        return partial(self._replay, prepared)
+            prepared = self._setup([graph.constants[slot] for slot in self._data_slots])
+        return PlanOnData(self._replay, prepared)
 
     def _entries(self, tape: Tape, tangent: Tangent) -> list[Node]:
         """Set the pattern, and return the node of its entries."""
@@ -117,24 +131,24 @@ class JacobianPlan:
         tape.most_entries = math.inf  # The caller has asked for a matrix of this size.
         return [dense_stack(tape, tangent, np.arange(count))]
 
-    def _whole(self, prepared: list[Array], x: Array) -> Replayed:
-        entries, value, *guards = self._program(x, *prepared)
+    def _whole(self, x: Array, prepared: list[Array], zero_wins: bool) -> Replayed:
+        entries, value, *guards = self._program([x, *prepared], zero_wins)
         if not self._is_new_at_each_point or entries.dtype != np.float64:
             entries = entries.astype(np.float64)
         if self.pattern is None:
             return Replayed(value, np.ascontiguousarray(entries).T, all(guards))
         return Replayed(value, with_entries(self.pattern, entries), all(guards))
 
-    def _columns(self, prepared: list[Array], x: Array) -> Replayed:
-        arrays = self._program(x, *prepared)
+    def _columns(self, x: Array, prepared: list[Array], zero_wins: bool) -> Replayed:
+        arrays = self._program([x, *prepared], zero_wins)
         columns = np.empty(self._shape[::-1])
         for place, stack in zip(self._places, arrays, strict=False):
             columns[place] = stack
         value, *guards = arrays[len(self._places) :]
         return Replayed(value, columns.T, all(guards))
 
-    def _columns_in_blocks(self, prepared: list[Array], x: Array) -> Replayed:
-        guards, blocks = self._program(x, *prepared)
+    def _columns_in_blocks(self, x: Array, prepared: list[Array], zero_wins: bool) -> Replayed:
+        guards, blocks = self._program([x, *prepared], zero_wins)
         value = np.empty(self._shape[0])
         columns = np.empty(self._shape[::-1])
         for block, arrays in blocks:

@@ -1,9 +1,11 @@
 """The calls of a tape that some results need, ready to be run many times."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
-from gnopt.autodiff.replay.tape import Node, Tape
+from gnopt.autodiff.primitives.elementwise import scale
+from gnopt.autodiff.replay.tape import CHAIN_PRODUCT, Node, Tape
 from gnopt.backend import Array, batches
 
 _BLOCK = 1 << 14
@@ -42,10 +44,12 @@ class Program:
             self._steps.append((node.function, len(others), first, second, target))
         self._steps.reverse()
 
-    def __call__(self, *inputs: Array) -> list[Array]:
+    def __call__(self, inputs: Sequence[Array], zero_wins: bool = False) -> list[Array]:
+        """With ``zero_wins``, 0·∞ is 0 in the products of the chain rule."""
+        steps = self._careful_steps if zero_wins else self._steps
         values = self._start.copy()
         values[: len(inputs)] = inputs
-        for function, others, first, second, target in self._steps:
+        for function, others, first, second, target in steps:
             if others == 1:
                 values[target] = function(values[first], values[second])
             elif others == 0:
@@ -53,6 +57,10 @@ class Program:
             else:
                 values[target] = function(values[first], *[values[register] for register in second])
         return [values[register] for register in self._outputs]
+
+    @cached_property
+    def _careful_steps(self) -> list[Any]:
+        return [(scale if function is CHAIN_PRODUCT else function, *rest) for function, *rest in self._steps]
 
 
 def read_at_every_point(tape: Tape, outputs: Sequence[Node]) -> list[Node]:
@@ -92,14 +100,16 @@ def in_blocks(
     before = Program(nodes, inputs, [*sources, *whole])
     on_block = Program(blocked, sources, by_row)
 
-    def blocks(arrays: list[Array]) -> Iterator[tuple[slice, list[Array]]]:
+    def blocks(arrays: list[Array], zero_wins: bool) -> Iterator[tuple[slice, list[Array]]]:
         for block in batches(rows, _BLOCK):
             parts = [a[..., block] if is_cut else a for a, is_cut in zip(arrays, are_long, strict=True)]
-            yield block, on_block(*parts)
+            yield block, on_block(parts, zero_wins)
 
-    def run(*given: Array) -> tuple[list[Array], Iterator[tuple[slice, list[Array]]]]:
-        arrays = before(*given)
-        return arrays[len(sources) :], blocks(arrays[: len(sources)])
+    def run(
+        given: Sequence[Array], zero_wins: bool
+    ) -> tuple[list[Array], Iterator[tuple[slice, list[Array]]]]:
+        arrays = before(given, zero_wins)
+        return arrays[len(sources) :], blocks(arrays[: len(sources)], zero_wins)
 
     return run
 

@@ -27,6 +27,11 @@ _OPERATORS: dict[Primitive, Callable[..., Any]] = {
 }
 """On scalars, an operator takes a tenth of the time of its ufunc."""
 
+CHAIN_PRODUCT = partial(operator.mul)
+"""A partial derivative times a factor, which a program can tell from the function's own products."""
+
+_FLOAT64 = np.dtype(np.float64)
+
 _LONG = 1 << 17
 """Arithmetic on data of this size is done again at each point, to spare the memory of its result."""
 
@@ -78,7 +83,7 @@ class Tape:
         self._known: dict[Hashable, Node] = {}
         self._unreshaped: dict[Node, Node] = {}
         self.zero = self.constant(0.0)
-        self.one = self.constant(1.0)
+        self.one = self.constant(np.float64(1))
 
     def require_room(self, entries: float) -> None:
         if entries > self.most_entries:
@@ -162,7 +167,7 @@ class Tape:
             return self.call(function, operands, shape, name, True)
         if shape[-1] < _SHORT_AXIS:
             operands = tuple(map(self.laid_out, operands))
-        is_repeated = size >= _LONG and function in _OPERATORS.values()
+        is_repeated = size >= _LONG and function in (CHAIN_PRODUCT, _widened, *_OPERATORS.values())
         return self.call(function, operands, shape, name, True, is_repeated)
 
     def laid_out(self, node: Node) -> Node:
@@ -171,14 +176,14 @@ class Tape:
             return node
         return self.call(_with_long_axis_last, (node,), node.shape)
 
-    def multiply(self, a: Node, b: Node) -> Node:
-        if a is self.one:
-            return b
-        if type(b.value) in (int, float) and abs(b.value) == 1:
-            return a if b.value == 1 else self.negative(a)
-        if type(a.value) in (int, float) and a.value == -1:
-            return self.negative(b)
-        return self.entrywise(operator.mul, (a, b), joint_shape(a.shape, b.shape))
+    def multiply(self, partials: Node, factor: Node) -> Node:
+        """Return the product, in double precision as all partial derivatives are."""
+        if type(factor.value) in (int, float) and abs(factor.value) == 1:
+            return partials if factor.value == 1 else self.negative(partials)
+        if type(partials.value) is np.float64 and abs(partials.value) == 1:
+            widened = self.entrywise(_widened, (factor,), factor.shape)
+            return widened if partials.value == 1 else self.negative(widened)
+        return self.entrywise(CHAIN_PRODUCT, (partials, factor), joint_shape(partials.shape, factor.shape))
 
     def negative(self, a: Node) -> Node:
         if a.function is operator.neg:
@@ -254,6 +259,11 @@ def _with_long_axis_last(array: Array) -> Array:
     if array.strides[axis] <= array.itemsize:
         return array
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(array, axis, -1)), -1, axis)
+
+
+def _widened(factor: Array) -> Array:
+    """Masks would add as truth values, and small integers would overflow."""
+    return factor if getattr(factor, "dtype", None) is _FLOAT64 else np.float64(1) * factor
 
 
 def _taken(array: Array, indices: Array) -> Array:

@@ -20,7 +20,7 @@ class Colouring:
     def __init__(self, pattern: Sparse) -> None:
         self.pattern = pattern
         by_column = pattern.tocsc()
-        self.colours = _greedy_colours(by_column.indptr, by_column.indices, pattern.shape[0])
+        self.colours = _greedy_colours(by_column)
         self.count = int(self.colours.max()) + 1
         self._rows = np.repeat(np.arange(pattern.shape[0]), np.diff(pattern.indptr))
         colour_of_entry = self.colours[pattern.indices]
@@ -37,25 +37,31 @@ class Colouring:
         return entries
 
 
-@kernel()
-def _greedy_colours(starts: Array, rows: Array, row_count: int) -> Array:
+def _greedy_colours(by_column: Sparse) -> Array:
     """Give each column in turn the first colour that none of its rows has met."""
-    colours = np.full(len(starts) - 1, -1)
-    waiting = np.flatnonzero(starts[1:] > starts[:-1])
+    starts = by_column.indptr.astype(np.int64)
+    rows = by_column.indices.astype(np.int64)
+    colours = np.full(by_column.shape[1], -1)
+    waiting = np.flatnonzero(np.diff(starts))
     first_colour = 0
     while len(waiting):
-        met = np.zeros(row_count, np.int64)
-        for column in waiting:
-            taken = 0
-            for k in range(starts[column], starts[column + 1]):
-                taken |= met[rows[k]]
-            bit = 0
-            while bit < _COLOURS_AT_ONCE and (taken >> bit) & 1:
-                bit += 1
-            if bit < _COLOURS_AT_ONCE:
-                colours[column] = first_colour + bit
-                for k in range(starts[column], starts[column + 1]):
-                    met[rows[k]] |= 1 << bit
+        _colour_some(starts, rows, waiting, first_colour, np.zeros(by_column.shape[0], np.int64), colours)
         waiting = waiting[colours[waiting] < 0]
         first_colour += _COLOURS_AT_ONCE
     return colours
+
+
+@kernel(_nrt=False)
+def _colour_some(starts: Array, rows: Array, waiting: Array, first: int, met: Array, colours: Array) -> None:
+    """Colour the waiting columns for which one of the colours from ``first`` on is free."""
+    for column in waiting:
+        taken = 0
+        for k in range(starts[column], starts[column + 1]):
+            taken |= met[rows[k]]
+        bit = 0
+        while bit < _COLOURS_AT_ONCE and (taken >> bit) & 1:
+            bit += 1
+        if bit < _COLOURS_AT_ONCE:
+            colours[column] = first + bit
+            for k in range(starts[column], starts[column + 1]):
+                met[rows[k]] |= 1 << bit

@@ -195,6 +195,13 @@ class Jacobians:
 
     def _differenced_in_groups(self, sparsity: Sparse, x: Array, r: Array) -> ExplicitJacobian:
         if self._colouring is None:
+            # The columns of one row all need a group of their own.
+            fewest_groups = int(np.diff(sparsity.indptr).max())
+            if len(r) * fewest_groups > MOST_DIFFERENCED_ENTRIES:
+                raise BudgetError(
+                    f"finite differences of {len(r):,} residuals, one of which has {fewest_groups:,} "
+                    f"parameters, are past the limit of {MOST_DIFFERENCED_ENTRIES:,} entries; pass jac"
+                )
             self._colouring = Colouring(sparsity.sorted_indices())
         if self._relative_steps is None:
             steps = default_steps(self._residual, x, self._extents)

@@ -18,10 +18,9 @@ from gnopt.autodiff.layer_rows import has_layers, layer_rows
 from gnopt.autodiff.linear import LinearMap
 from gnopt.autodiff.plans import derivative_of
 from gnopt.autodiff.primitives.products import dense, matmul
-from gnopt.autodiff.replay import JacobianPlan, Replay, TooDense, structure_of, with_entries
+from gnopt.autodiff.replay import JacobianPlan, Replay, TooDense, structure_of
 from gnopt.autodiff.replay.forgetting import LONG_VECTOR, forgetful
 from gnopt.autodiff.scalars import scalar_tape
-from gnopt.autodiff.singularities import point_nearby
 from gnopt.autodiff.tracer import snapshot, trace
 from gnopt.autodiff.transforms import dense_matrix
 from gnopt.backend import Array, Sparse
@@ -33,9 +32,8 @@ from gnopt.matrices.explicit_jacobians import (
     SparseJacobian,
     as_jacobian,
 )
-from gnopt.problems.least_squares.colouring import Colouring
-from gnopt.problems.least_squares.kept_state import without_leaks
 from gnopt.problems.least_squares.residual import Residual
+from gnopt.problems.least_squares.singular_points import SingularPoints, is_finite, mend_rows
 
 DENSE_ENTRIES = 1 << 25
 """A Jacobian with more entries than this is not formed, unless it has only a few columns."""
@@ -81,11 +79,7 @@ def is_better_dense(rows: int, count: int, entries: int) -> bool:
 
 
 class TracedJacobians:
-    """Gives J at any point: dense if that is better, sparse if it is sparse, and otherwise as an operator.
-
-    At a singular point, where the chain rule meets 0·∞, J follows ``autodiff.singularities``. Once that has
-    proved wrong, ``avoid_singular_points`` has the limit from a point nearby taken instead.
-    """
+    """Gives J at any point: dense if that is better, sparse if it is sparse, and otherwise as an operator."""
 
     def __init__(self, residual: Residual) -> None:
         self._residual = residual
@@ -96,8 +90,7 @@ class TracedJacobians:
         self._missed_replays = 0
         self._unused_plans = 0
         self._is_too_dense = False
-        self._has_met_singular_point = False
-        self._avoids_singular_points = False
+        self._singular_points = SingularPoints()
 
     @property
     def pattern(self) -> Sparse | None:
@@ -132,16 +125,16 @@ class TracedJacobians:
         return self._finite(J, x)
 
     def avoid_singular_points(self) -> bool:
-        """Return whether that is news, and could make a difference."""
-        is_news = self._has_met_singular_point and not self._avoids_singular_points
-        self._avoids_singular_points = True
+        """Take limits at singular points from now on. Return whether that could make a difference."""
+        is_news = self._singular_points.has_met_one and not self._singular_points.takes_limits
+        self._singular_points.takes_limits = True
         return is_news
 
     def _trace(self, x: Array) -> tuple[Graph, list[Array]]:
         function = self._residual.traceable
         if self._residual.full_length >= LONG_VECTOR and len(x) <= _FEW_COLUMNS:
             function = forgetful(function)
-        with without_leaks(self._residual.function):
+        with self._residual.without_leaks():
             return trace(function, snapshot(x))
 
     def _replayed(self, replay: Replay, x: Array, r: Array) -> Array | Sparse | None:
@@ -188,21 +181,12 @@ class TracedJacobians:
 
     def _finite(self, J: Array | Sparse, x: Array) -> ExplicitJacobian:
         """Return J from a replay, with the entries mended in which that has met 0·∞."""
-        is_dense = isinstance(J, np.ndarray)
-        entries = J.T if is_dense else J.data
-        if _is_finite(entries):
-            return DenseJacobian(J) if is_dense else SparseJacobian(J)
-        self._has_met_singular_point = True
-        if self._avoids_singular_points:
-            assert self._replay is not None
-            _, nearby, branches_hold = self._replay(point_nearby(x, np.random.default_rng(0)))
-            limits = nearby.T if is_dense else nearby.data
-            if branches_hold and _is_finite(limits):
-                np.copyto(entries, limits, where=~np.isfinite(entries))
-                return as_jacobian(J)
-        if is_dense:
+        assert self._replay is not None
+        if is_finite(J) or self._singular_points.mended(J, x, self._replay):
+            return DenseJacobian(J) if isinstance(J, np.ndarray) else SparseJacobian(J)
+        if isinstance(J, np.ndarray):
             return _without_plan(*self._trace(x))
-        _mend_singular_rows(J, derivative_of(*self._trace(x)))
+        mend_rows(J, derivative_of(*self._trace(x)))
         return SparseJacobian(J)
 
 
@@ -238,17 +222,6 @@ def _plan_for(
     return kept.plan
 
 
-def _mend_singular_rows(J: Sparse, linear: LinearMap) -> None:
-    """Compute again, from a derivative that takes care of 0·∞, the rows of J that are not finite."""
-    is_singular = ~np.isfinite(with_entries(J, abs(J.data)) @ np.ones(J.shape[1]))
-    singular_rows = np.flatnonzero(is_singular)
-
-    def group_entries(is_member: Array, rows: Array, _: Array) -> Array:
-        return linear.push_forward(is_member[None].astype(np.float64))[0, singular_rows[rows]]
-
-    J.data[np.repeat(is_singular, np.diff(J.indptr))] = Colouring(J[singular_rows]).entries(group_entries)
-
-
 def _is_of_a_network(graph: Graph, values: Sequence[Array]) -> bool:
     """Return whether J is better found from layers. Only a traced matrix in a product can be one."""
     for primitive, operands, _, _ in graph.operations:
@@ -262,11 +235,6 @@ def _is_of_a_network(graph: Graph, values: Sequence[Array]) -> bool:
 def _require_finite(value: Array) -> None:
     if not np.isfinite(value).all():
         raise TracingError("it gives other values when it is traced")
-
-
-def _is_finite(entries: Array) -> bool:
-    """A sum of squares makes no array, and may only overflow where there is no harm in a second look."""
-    return bool(np.vdot(entries, entries) < np.inf)
 
 
 def _without_plan(graph: Graph, values: Sequence[Array]) -> ExplicitJacobian:
