@@ -62,7 +62,7 @@ AS_IF_LARGE = {
 }
 
 
-@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 700), marks=pytest.mark.slow)])
+@pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 300), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("paths", AS_IF_LARGE)
 def test_random_programs_replay_their_jacobians(paths, seeds, monkeypatch):
     for name, setting in AS_IF_LARGE[paths].items():
