@@ -213,7 +213,7 @@ class TracedArray(MutableTracer, NDArrayOperatorsMixin):
     # Leaving the trace
 
     def __bool__(self) -> bool:
-        return bool(decided(self != 0))
+        return bool(decided(self if self.dtype == bool else self != 0))
 
     def __int__(self) -> int:
         return self.__float__() if self.dtype.kind in "fc" else int(decided(self))

@@ -14,7 +14,7 @@ from gnopt.autodiff.interface.registry import FUNCTIONS
 from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.interface.sparse_matrices import has_sparse, sparse_operation
 from gnopt.autodiff.tracer import PRIMITIVES, Tracer, concrete, dtype_of, is_complex
-from gnopt.backend import Array, side_by_side
+from gnopt.backend import USUAL_HOST_TYPES, Array, side_by_side
 
 _REDUCTIONS: dict[Any, Any] = {np.add: np.sum, np.multiply: np.prod, np.maximum: np.max, np.minimum: np.min}
 
@@ -29,14 +29,16 @@ is divided between an array's entries, so that chance alone makes one in about 1
 
 def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Array:
     """Return ``getattr(ufunc, method)(*inputs, **kwargs)``, traced."""
-    if has_sparse(inputs):
-        return sparse_operation(ufunc, method, inputs, kwargs)
-    name = ufunc.__name__
-    operands = [operand(value) for value in inputs]
+    operands = list(inputs)
+    if not all(map(_is_ready, operands)):
+        if has_sparse(inputs):
+            return sparse_operation(ufunc, method, inputs, kwargs)
+        operands = [operand(value) for value in inputs]
     if method == "reduce" and ufunc in _REDUCTIONS:
         return _REDUCTIONS[ufunc](operands[0], **{"axis": 0, **kwargs})
     rule = _rule_of(ufunc, operands)
     if rule is None or kwargs or method not in ("__call__", "outer"):
+        name = ufunc.__name__
         called = name if method == "__call__" else f"{name}.{method}"
         settings = "".join(f" with {keyword}=" for keyword in kwargs)
         raise refusal(f"{called}{settings} has no derivative rule; autodiff.primitive can add one")
@@ -64,6 +66,14 @@ def call_function(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
         except TypeError as error:
             raise refusal(f"{_name(function)} has no derivative rule for these arguments: {error}") from None
         raise
+
+
+def _is_ready(value: Any) -> bool:
+    """Return whether this is one of the usual operands, which a rule can take as they are."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return not value.dtype.hasobject
+    return kind is Tracer.array_type or kind in USUAL_HOST_TYPES
 
 
 def _name(function: Any) -> str:

@@ -8,6 +8,8 @@ from gnopt.errors import TracingError
 
 
 def _guard(value: Array, expected: Array) -> Array:
+    if value is expected:  # As it is while the function is being traced.
+        return value
     if not namespace(value).array_equal(value, expected, equal_nan=True):
         raise TracingError("the function branched on a value that differs at this point; trace it again here")
     return value
