@@ -63,6 +63,13 @@ def out_of_order(p, n):
     return y
 
 
+def scattered(p, n):
+    y = np.ones_like(p, shape=n)
+    for i in range(2, n):
+        np.add.at(y[i - 2 : i + 1], [2, 2, 1], p * np.sin(y[i - 1]))
+    return y
+
+
 def appended(p, n):
     states = [p]
     for _ in range(n):
@@ -78,5 +85,6 @@ def history(p, n):
     return y
 
 
-_LOOPS = [recurrence, rows, columns, accumulated, window, through_views, out_of_order, appended, history]
+_LOOPS = [recurrence, rows, columns, accumulated, window, through_views, out_of_order, scattered]
+_LOOPS += [appended, history]
 WRITING_LOOPS = {loop.__name__: loop for loop in _LOOPS}

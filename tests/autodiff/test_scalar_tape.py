@@ -148,8 +148,8 @@ def test_random_programs(count):
             continue
         nearby = x * 1.001
         try:
-            tape = tape_of(f, x)
             value, slope = autodiff.jvp(f, nearby, np.cos(7 * x))
+            tape = tape_of(f, x)
         except TracingError:
             continue
         if tape is not None and tape(nearby).branches_hold:

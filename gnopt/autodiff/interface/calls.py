@@ -10,6 +10,7 @@ import scipy.special
 from gnopt.autodiff.incidents import doubts_are_collected, note_close_call, refusal
 from gnopt.autodiff.interface.algebra import COMPOSED_UFUNCS
 from gnopt.autodiff.interface.complex_numbers import COMPLEX_UFUNCS
+from gnopt.autodiff.interface.rearranging import add_at
 from gnopt.autodiff.interface.registry import FUNCTIONS
 from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.interface.sparse_matrices import has_sparse, sparse_operation
@@ -29,6 +30,8 @@ is divided between an array's entries, so that chance alone makes one in about 1
 
 def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Array:
     """Return ``getattr(ufunc, method)(*inputs, **kwargs)``, traced."""
+    if ufunc is np.add and method == "at":
+        return add_at(*inputs)
     operands = list(inputs)
     if not all(map(_is_ready, operands)):
         if has_sparse(inputs):

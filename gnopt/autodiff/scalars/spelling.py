@@ -20,6 +20,9 @@ from gnopt.backend import Indices
 PICKING = {"entry", "slice"}
 """These are grouped whatever their params, since a loop has other ones in each step."""
 
+_MOST_SCATTERED = 256
+"""The terms of a scatter are added one by one, in Python. For more, a replay on whole arrays is quicker."""
+
 _ON_TRUTH_VALUES = {
     "bitwise_and": Code.logical_and,
     "bitwise_or": Code.logical_or,
@@ -118,11 +121,26 @@ def _slice(group: Group) -> Indices:
     return _picked(group, indices)
 
 
-def _take(group: Group) -> Indices:
+def _constant_indices(group: Group) -> Indices:
+    """Return each operation's second operand, which must be a constant."""
     indices = [group.graph.constants.get(operation.operands[1]) for operation in group.operations]
     if any(index is None for index in indices):
         raise Unsuited
-    return _picked(group, [np.array(indices, np.intp)])
+    return np.array(indices, np.intp)
+
+
+def _take(group: Group) -> Indices:
+    return _picked(group, [_constant_indices(group)])
+
+
+def _scatter(group: Group) -> Indices:
+    if len(group.shape) != 1 or group.operand_shape(0)[0] > _MOST_SCATTERED:
+        raise Unsuited
+    result = np.full((len(group.operations), *group.shape), ZERO)
+    rows = np.arange(len(result))
+    for terms, places in zip(group.operand(0).T, _constant_indices(group).T, strict=True):
+        result[rows, places] = group.writer.apply(Code.add, result[rows, places], terms)
+    return result
 
 
 def _assemble(group: Group) -> Indices:
@@ -216,6 +234,7 @@ _RULES: dict[str, Callable[[Group], Indices]] = {
     "entry": _entry,
     "slice": _slice,
     "take": _take,
+    "scatter": _scatter,
     "assemble": _assemble,
     "sum": _sum,
     "cumsum": _cumsum,
