@@ -15,11 +15,14 @@ import numpy as np
 from gnopt.backend import Array, Indices
 from gnopt.kernels.compiling import kernel, subroutine
 from gnopt.kernels.simd import VECTOR_BYTES, accumulate, add, broadcast, load, multiply, store, zeros
+from gnopt.kernels.sparse_schur import Compressed
 
 LANES = VECTOR_BYTES // 8
 """The columns of a strip."""
 
-_PANEL_ROWS = 3
+PANEL_ROWS = 3
+"""As many as a point in space has coordinates."""
+
 _ONE_VECTOR = (0,)
 _PANEL_VECTORS = (0, LANES, 2 * LANES)
 
@@ -47,7 +50,7 @@ def find_panels(starts: Indices, columns: Array, signs: Array, strips: int) -> t
     strip_starts = np.full(strips + 1, 0)
     head = 0
     for row in range(len(signs)):
-        joins = 0 < heights[head] < _PANEL_ROWS and signs[row] == signs[head]
+        joins = 0 < heights[head] < PANEL_ROWS and signs[row] == signs[head]
         if not (joins and _have_one_pattern(starts, columns, head, row)):
             head = row
             for place in range(starts[row], starts[row + 1]):
@@ -122,17 +125,19 @@ def find_pattern(panels: Panels, gram_starts: Indices, gram_rows: Array) -> bool
     return True
 
 
-@kernel()
+@kernel(_nrt=False)
 def form_strips(
-    panels: Panels, B: Array, gram_starts: Indices, gram_rows: Array, G: Array, start: int, stop: int
+    panels: Panels, B: Array, gram: Compressed, G: Array, space: Array, start: int, stop: int
 ) -> None:
     """Fill in the values of G's strips from ``start`` up to ``stop``, for these values of B.
 
     G's pattern is sorted. It may be only of blocks on the diagonal, and nothing above those is computed.
+    ``space`` holds zeros: a vector for each row of a panel and for each row of G.
     """
+    gram_starts, gram_rows = gram
     count = len(gram_starts) - 1
-    sums = np.zeros(count * LANES)
-    factors = np.zeros(_PANEL_ROWS * LANES)
+    factors = space[: PANEL_ROWS * LANES]
+    sums = space[PANEL_ROWS * LANES :]
     for strip in range(start, stop):
         left = strip * LANES
         right = min(left + LANES, count)

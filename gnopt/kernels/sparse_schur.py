@@ -59,12 +59,14 @@ def find_blocks(by_columns: Compressed, order: Indices, row_count: int, most_col
     return block_of_column
 
 
-@kernel(error_model="numpy", fastmath={"contract"})
+@kernel(_nrt=False, error_model="numpy", fastmath={"contract"})
 def eliminate_blocks(
-    blocks: Blocks, E: Array, F: Array, shifts: Array, kept_count: int, Z: Array, inverses: Array
+    blocks: Blocks, E: Array, F: Array, shifts: Array, slots: Array, Z: Array, inverses: Array
 ) -> bool:
-    """Fill in the values of Z and of each block's square L⁻¹. Return whether all blocks are definite."""
-    slots = np.zeros(kept_count, np.uint64)  # Where each of F's columns is in the present block's rows of Z.
+    """Fill in the values of Z and of each block's square L⁻¹. Return whether all blocks are definite.
+
+    ``slots`` is unsigned work space, for the places of F's columns in the present block's rows of Z.
+    """
     inverse_start = 0
     for b in range(len(blocks.bounds) - 1):
         first = blocks.bounds[b]

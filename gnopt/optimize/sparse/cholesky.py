@@ -5,9 +5,10 @@ A matrix is given by its upper triangle in compressed columns, with sorted indic
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import blas, lapack
 from scipy.sparse.csgraph import reverse_cuthill_mckee
 
 from gnopt.backend import Array, Indices, Sparse
@@ -15,6 +16,7 @@ from gnopt.matrices.explicit_jacobians import with_values
 from gnopt.optimize.sparse.patterns import major_indices, symmetrized
 from gnopt.solvers.sparse.analysis import Analysis, Tree, inverse_of
 from gnopt.solvers.sparse.ldl import LIBRARY_ENTRY_BYTES, SparseLDL
+from gnopt.threads import serial_blas
 
 _DENSE_SPEED = 16
 """LAPACK does this many multiply-adds in the time of one on scattered entries."""
@@ -28,11 +30,16 @@ _FULL_ENOUGH = 3
 _SMALL_WORK = 1e6
 """A dense factorisation that takes this little is over before a sparse one has found its order."""
 
+_THREADED_WORK = 1e8
+_THREADED_WIDTH = 500
+"""BLAS's threads pay from this work on, in a matrix or band this wide. Below, they spin and hinder ours."""
+
 _SPARSE_ENTRY_WORK = 10
 """QDLDL's work for each entry of the factor, besides the multiply-adds: it walks the elimination tree."""
 
 _SMALL_ORDER = 15_000
-"""Up to this order, counting the fill of a plane graph would take about as long as all its factorisations."""
+_SMALL_ENTRIES = 200_000
+"""Up to this size, counting the fill of a plane graph would take as long as several factorisations."""
 
 
 class Cholesky(ABC):
@@ -50,6 +57,10 @@ class Cholesky(ABC):
     def solve(self, b: Array) -> Array:
         """Return the solution for the matrix that was factorised last."""
 
+    def _blas_threads(self, width: int) -> AbstractContextManager[object]:
+        is_large = self.work >= _THREADED_WORK and width >= _THREADED_WIDTH
+        return nullcontext() if is_large else serial_blas()
+
 
 class DenseCholesky(Cholesky):
     def __init__(self, triangle: Sparse) -> None:
@@ -60,14 +71,14 @@ class DenseCholesky(Cholesky):
 
     def factorize(self, values: Array) -> Array | None:
         self._factor = with_values(self._triangle, values).toarray(order="F")
-        self._factor, failure = lapack.dpotrf(self._factor, clean=False, overwrite_a=True)
+        with self._blas_threads(len(self._factor)):
+            self._factor, failure = lapack.dpotrf(self._factor, clean=False, overwrite_a=True)
         return None if failure else self._factor.diagonal() ** 2
 
     def solve(self, b: Array) -> Array:
         if not len(b):
             return b
-        half = lapack.dtrtrs(self._factor, b, trans=True)[0]
-        return lapack.dtrtrs(self._factor, half)[0]
+        return blas.dtrsv(self._factor, blas.dtrsv(self._factor, b, trans=True))
 
 
 class BandedCholesky(Cholesky):
@@ -88,7 +99,8 @@ class BandedCholesky(Cholesky):
     def factorize(self, values: Array) -> Array | None:
         self._factor = np.zeros((len(self._ordering), self._width))
         self._factor.ravel()[self._places] = values
-        self._factor, failure = lapack.dpbtrf(self._factor.T, lower=True, overwrite_ab=True)
+        with self._blas_threads(self._width):
+            self._factor, failure = lapack.dpbtrf(self._factor.T, lower=True, overwrite_ab=True)
         return None if failure else self._factor[0] ** 2
 
     def solve(self, b: Array) -> Array:
@@ -128,18 +140,21 @@ def choice_of_cholesky(triangle: Sparse, most_bytes: float) -> Iterator[float | 
     order = triangle.shape[0]
     dense = DenseCholesky(triangle)
     candidates: list[Cholesky] = [dense]
-    if order:
+    full_entries = _FULL_ENOUGH * triangle.nnz
+    is_settled = dense.work <= _SMALL_WORK or dense.entries / 2 <= full_entries
+    if order and order * (np.arange(order) - triangle.indices[triangle.indptr[:-1]]).max() <= full_entries:
         candidates.append(BandedCholesky(triangle, np.arange(order)))
-    is_full = min(dense.entries / 2, candidates[-1].entries) <= _FULL_ENOUGH * triangle.nnz
-    if not is_full and dense.work > _SMALL_WORK:
+    elif not is_settled:
         graph = symmetrized(triangle)
         analysis = Analysis(graph)
-        if order <= _SMALL_ORDER and analysis.is_plane:
+        if order <= _SMALL_ORDER and triangle.nnz <= _SMALL_ENTRIES and analysis.is_plane:
             candidates = [SparseCholesky(triangle, np.diff(triangle.indptr))]
         elif analysis.guess.nbytes <= most_bytes:
             yield analysis.separator**3 / 6 / _BAND_SPEED
-            candidates.append(BandedCholesky(triangle, reverse_cuthill_mckee(graph, symmetric_mode=True)))
-            candidates.append(SparseCholesky(triangle, Tree.of(analysis.triangle, most_bytes).counts))
+            band = BandedCholesky(triangle, reverse_cuthill_mckee(graph, symmetric_mode=True))
+            candidates.append(band)
+            if band.entries > full_entries:
+                candidates.append(SparseCholesky(triangle, Tree.of(analysis.triangle, most_bytes).counts))
 
     fitting = [each for each in candidates if each.entries * each.entry_bytes <= most_bytes]
     if fitting:

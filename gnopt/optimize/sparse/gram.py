@@ -7,7 +7,8 @@ import numpy as np
 import scipy.sparse
 
 from gnopt.backend import Array, Sparse
-from gnopt.kernels.sparse_gram import LANES, Panels, find_panels, find_pattern, form_strips
+from gnopt.kernels.simd import aligned_zeros
+from gnopt.kernels.sparse_gram import LANES, PANEL_ROWS, Panels, find_panels, find_pattern, form_strips
 from gnopt.optimize.sparse.patterns import compressed
 from gnopt.threads import threaded_map
 
@@ -45,14 +46,15 @@ class Gram:
 
     def values(self, B: Array, shifts: Array, triangle: Sparse) -> Array:
         """Return the values for B's, on the whole ``triangle`` or on one of blocks along the diagonal."""
-        starts, rows = compressed(triangle)
-        values = np.empty(len(rows))
+        pattern = compressed(triangle)
+        values = np.empty(triangle.nnz)
 
         def form(run: tuple[int, int]) -> None:
-            form_strips(self._panels, B, starts, rows, values, *run)
+            space = aligned_zeros(((PANEL_ROWS + self._count) * LANES,), float)
+            form_strips(self._panels, B, pattern, values, space, *run)
 
         tasks = min(1 + int(self.work / _WORK_OF_A_TASK), _MOST_TASKS)
         bounds = [self._strips * task // tasks for task in range(tasks + 1)]
         threaded_map(form, list(pairwise(bounds)))
-        values[starts[1:] - 1] += shifts
+        values[triangle.indptr[1:] - 1] += shifts
         return values

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from numpy.linalg import norm
 
 from gnopt.backend import Array
 from gnopt.matrices.explicit_jacobians import ExplicitJacobian
+from gnopt.optimize.sparse.vectors import dot, length
 
 _ROUNDING = 4 * np.finfo(float).eps
 """The error of a product with A's transpose, for columns and a vector of norm 1."""
@@ -55,7 +55,7 @@ class ConjugateGradients:
         self._precondition = precondition
         self._is_close = is_close
         self._residual = task.b.copy()
-        self._least_residual = _ROUNDING * norm(task.b)
+        self._least_residual = _ROUNDING * length(task.b)
         self._decrease = 0.0
         self._direction, self._energy = self._preconditioned_descent()
 
@@ -71,17 +71,17 @@ class ConjugateGradients:
         direction = self._direction
         change = self._A.apply(direction)
         shifted = self._task.shifts * direction
-        slope = self._task.pull @ direction - self._residual @ change - self.v @ shifted
+        slope = dot(self._task.pull, direction) - dot(self._residual, change) - dot(self.v, shifted)
         # Rounding leaves a slope even in A's null space, where a step would be without bound.
-        residual_norm = norm(self._residual)
-        slope_rounding = _ROUNDING * residual_norm * norm(self._norms * direction)
+        residual_norm = length(self._residual)
+        slope_rounding = _ROUNDING * residual_norm * length(self._norms * direction)
         if not slope > slope_rounding or residual_norm < self._least_residual:
             return True
 
-        length = slope / (change @ change + direction @ shifted)
-        self.v += length * direction
-        self._residual += length * change
-        gain = length * slope
+        step_size = slope / (dot(change, change) + dot(direction, shifted))
+        self.v += step_size * direction
+        self._residual += step_size * change
+        gain = step_size * slope
         self._decrease += gain
         self.count += 1
 
@@ -96,4 +96,4 @@ class ConjugateGradients:
         """Return −M⁻¹g for the gradient g, and gᵀM⁻¹g, which is the decrease that is left if M is exact."""
         gradient = self._A.apply_transpose(self._residual) + self._task.shifts * self.v - self._task.pull
         descent = -self._precondition(gradient)
-        return descent, -(gradient @ descent)
+        return descent, -dot(gradient, descent)

@@ -92,8 +92,9 @@ class SchurReduction(Reduction):
     def reduce(self, values: Array, shifts: Array) -> tuple[Array, Array] | None:
         E = values.take(self._places_of_e)
         F = values.take(self._places_of_f, out=self._rows[: len(self._places_of_f)], mode="clip")
+        slots = np.zeros(len(self.kept), np.uint64)
         is_definite = eliminate_blocks(
-            self._blocks, E, F, shifts[self._eliminated], len(self.kept), self._Z.data, self._inverses.data
+            self._blocks, E, F, shifts[self._eliminated], slots, self._Z.data, self._inverses.data
         )
         return (self._rows, self._inverses.diagonal() ** -2) if is_definite else None
 
@@ -109,7 +110,7 @@ class SchurReduction(Reduction):
 def reduction_for(places: Sparse) -> Reduction:
     """Return the reduction that suits a pattern."""
     rows, count = places.shape
-    bounds = np.unique(places.indptr)
+    bounds = places.indptr[run_bounds(places.indptr)[:-1]]  # Empty rows have no span.
     spans = places.indices[bounds[1:] - 1] - places.indices[bounds[:-1]]
     if spans.max(initial=0) < _NARROW_BAND:
         return Reduction(places)

@@ -10,7 +10,6 @@ from functools import cached_property
 
 import numpy as np
 import scipy.sparse
-from numpy.linalg import norm
 from scipy.linalg import lapack
 from scipy.sparse.linalg import LinearOperator, bicgstab, splu
 
@@ -18,7 +17,9 @@ from gnopt.backend import Array, Indices, Sparse
 from gnopt.matrices.explicit_jacobians import with_values
 from gnopt.memory import memory_share
 from gnopt.optimize.sparse.patterns import major_indices, places_of, symmetrized
+from gnopt.optimize.sparse.vectors import length
 from gnopt.solvers.sparse.analysis import Analysis, Tree
+from gnopt.threads import serial_blas
 
 _FULL_ENOUGH = 4
 """A band with at most this many places for each entry is factorised as it stands."""
@@ -64,11 +65,12 @@ class SquareSolver:
         """Return Newton's step, which leaves this share of ‖b‖ at most, or None if there is none to trust."""
         matched = with_values(self._places, A.data[self._places.data])
         try:
-            v = self._solve(matched, -b[self._equations], min(tolerance, _LARGEST_MISS / 10))
+            with serial_blas():  # BiCGSTAB's vectors and SuperLU's panels are too small for threads.
+                v = self._solve(matched, -b[self._equations], min(tolerance, _LARGEST_MISS / 10))
         except RuntimeError:  # SuperLU has met a pivot of zero.
             v = np.full(len(b), np.nan)
-        is_solution = norm(b + A @ v) <= _LARGEST_MISS * norm(b)
-        self.is_suitable = bool(is_solution and norm(norms * v) <= _LARGEST_CONDITION * norm(b))
+        is_solution = length(b + A @ v) <= _LARGEST_MISS * length(b)
+        self.is_suitable = bool(is_solution and length(norms * v) <= _LARGEST_CONDITION * length(b))
         return v if self.is_suitable else None
 
     def _solve(self, A: Sparse, b: Array, tolerance: float) -> Array:

@@ -10,11 +10,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.linalg import norm
 
 from gnopt.backend import Array
 from gnopt.optimize.problem import Verdict
 from gnopt.optimize.sparse.system import UNDAMPED, SparseSolver, SparseSystem
+from gnopt.optimize.sparse.vectors import dot, length
 from gnopt.problems.least_squares.jacobians import Point
 from gnopt.problems.least_squares.model import ResidualModel
 from gnopt.problems.least_squares.scales import or_one
@@ -64,7 +64,9 @@ class SparseModel(ResidualModel):
             self._first_size = problem.latest._first_size
         self._solver = solver
         self._tolerance = max(min(_LOOSEST_SOLVE, self.slope, self.size / self._first_size), _TIGHTEST_SOLVE)
-        # These two describe the step that was tried last.
+        # These four describe the step that was tried last, whose Av is the change.
+        self._change = self.b
+        self._predicted = 0.0
         self._retry_factor = 0.0
         self._is_linear = False
 
@@ -77,10 +79,8 @@ class SparseModel(ResidualModel):
 
     def bent(self, velocity: Array, damping: float) -> Array:
         """Return the best of a few steps along x + t·v + t²·c, where c cancels the residual's bend."""
-        assert self._moving is not None, "only a step from this point can be bent"
-        change = self.A.apply(velocity)
-        predicted = -float(change @ (self.b + change / 2))
-        self._retry_factor = self._retry_damping(velocity, change) / damping
+        predicted = self._predicted
+        self._retry_factor = self.least_retry_damping(velocity) / damping
         if not predicted > 0:
             return velocity
 
@@ -96,7 +96,7 @@ class SparseModel(ResidualModel):
             longer = velocity / max(2 - gain, 1 / _LONGEST)
             trials.append((gain_of(longer), longer))
         elif gain < _GOOD_GAIN:
-            correction = self._correction(velocity, change, damping)
+            correction = self._correction(velocity, damping)
             trials.append((gain_of(velocity + correction), velocity + correction))
             if max(gain, trials[-1][0]) < _FAIR_GAIN:
                 shorter = velocity / 2 + correction / 4
@@ -113,7 +113,10 @@ class SparseModel(ResidualModel):
         return _CUT
 
     def least_retry_damping(self, velocity: Array) -> float:
-        return self._retry_damping(velocity, self.A.apply(velocity))
+        scaled_length = length(self._scales * velocity)
+        if not 0 < scaled_length < np.inf:
+            return 0.0
+        return _SHARE_OF_CURVATURE * (length(self._change) / scaled_length) ** 2
 
     def verdict(self, stuck: bool) -> Verdict | None:
         return super().verdict(stuck) or judge_tail(self)
@@ -124,17 +127,19 @@ class SparseModel(ResidualModel):
 
     def reducible_by(self, free: Array) -> float:
         """Return the norm of the part of b that a full step of these parameters would remove."""
-        return float(norm(self.A.apply(self._against(self.b, UNDAMPED, free))))
+        return length(self.A.apply(self._against(self.b, UNDAMPED, free)))
 
-    def _correction(self, velocity: Array, change: Array, damping: float) -> Array:
+    def _correction(self, velocity: Array, damping: float) -> Array:
         """Return the step that cancels what is not linear in the residual at x + v."""
-        assert self._moving is not None
+        assert self._moving is not None, "only a step from this point can be bent"
         reached = self.problem.residual.tried(self.moved(velocity))
-        return self._against(self.point.weights * (reached - self.point.r) - change, damping, self._moving)
+        bend = self.point.weights * (reached - self.point.r) - self._change
+        return self._against(bend, damping, self._moving)
 
-    def _retry_damping(self, velocity: Array, change: Array) -> float:
-        length = norm(self._scales * velocity)
-        return _SHARE_OF_CURVATURE * float(norm(change) / length) ** 2 if 0 < length < np.inf else 0.0
+    def _predicted_decrease(self, velocity: Array) -> float:
+        self._change = self.A.apply(velocity)
+        self._predicted = -dot(self._change, self.b + self._change / 2)
+        return self._predicted
 
     def _step_scales(self) -> Array:
         # Scales that lag behind the norms would hold back the points of a scene that move far away.
