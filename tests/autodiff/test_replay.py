@@ -55,8 +55,8 @@ def random_residual(seed):
 # Settings under which small arrays take the paths of large ones.
 AS_IF_LARGE = {
     "as they are": {},
-    "patches": {"tangents.MOST_LANES": 1, "forward.MOST_LANES": 0, "tangents.DENSE_SHARE": 1e9}
-    | {"linear_maps.DENSE_SHARE": 2, "forward.DENSE_SHARE": 1e9, "tangents._WIDEST_STENCIL": 0},
+    "patches": {"tangents.MOST_LANES": 1, "tangents.DENSE_SHARE": 1e9}
+    | {"linear_maps.DENSE_SHARE": 2, "tangents._WIDEST_STENCIL": 0},
     "stacks": {"linear_maps._SHORT_SUM": 1, "tape._LEAST_FOR_LAYOUT": 4, "tape._SHORT_AXIS": 3},
     "one stack": {"forward._LONG_GRAPH": 0},
 }
@@ -201,7 +201,7 @@ def test_long_vectors_are_forgotten_and_worked_on_in_blocks():
     def function(p):
         early = np.exp(p[0] * t)
         peak = np.sin(np.cos(np.tanh(p[1] * t) + 1) ** 2) * p[2]
-        return peak + early / early.mean() + early * p[1]
+        return np.concatenate([p[:2] ** 2, peak + early / early.mean() + early * p[1], p[0] * t])
 
     x = np.array([0.3, 1.1, 2.0])
     graph, values = trace(forgetful(function), x)

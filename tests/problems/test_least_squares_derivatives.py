@@ -356,7 +356,7 @@ def test_oversized_requests_are_refused():
     with pytest.raises(gnopt.BudgetError, match="200,000 × 200,000 Jacobian by finite differences"):
         least_squares(lambda x: np.array(x, float) - 1, np.zeros(200_000))
     fit = least_squares(lambda x: x - 1, np.ones(200_000))
-    with pytest.raises(gnopt.BudgetError, match="covariance of 200,000 parameters"):
+    with pytest.raises(gnopt.BudgetError, match="standard errors of 200,000 parameters"):
         _ = fit.standard_errors
 
 

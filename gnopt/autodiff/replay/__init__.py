@@ -8,11 +8,12 @@ derivatives that are not structurally zero.
 - ``tangents`` holds the derivative of one array by all parameters. Its parts are ``lanes`` and ``patches``.
 - ``linear_maps`` says what each linear primitive does to such a tangent.
 - ``forward`` reduces every other primitive to those, by its own derivative rule.
-- ``plan`` puts the result together as a dense or a sparse matrix.
+- ``forms`` puts the result together as a dense or a sparse matrix, and ``plan`` is the whole.
 - ``forgetting`` keeps the trace itself small on long data.
 """
 
-from gnopt.autodiff.replay.plan import JacobianPlan, PlanOnData, Replay, Replayed, structure_of, with_entries
+from gnopt.autodiff.replay.forms import Replayed, with_entries
+from gnopt.autodiff.replay.plan import JacobianPlan, PlanOnData, Replay, structure_of
 from gnopt.autodiff.replay.tape import TooDense
 
 __all__ = ["JacobianPlan", "PlanOnData", "Replay", "Replayed", "TooDense", "structure_of", "with_entries"]

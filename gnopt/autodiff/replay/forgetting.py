@@ -46,7 +46,7 @@ class _RecentValues(list[Array]):
         for operand in self._operations[len(self) - 1].operands:
             self._note_use(operand)
 
-    def __getitem__(self, slot: Any) -> Array:
+    def __getitem__(self, slot: Any) -> Any:
         pending = [slot] if slot in self._dropped else []
         while pending:
             primitive, operands, params, _ = self._operations[pending[-1]]

@@ -13,18 +13,16 @@ import numpy as np
 
 from gnopt.autodiff.graph import Graph, Operation
 from gnopt.autodiff.incidents import beyond_doubt
-from gnopt.autodiff.primitives import products, structure
+from gnopt.autodiff.primitives import products
 from gnopt.autodiff.primitives.determinant import determinant
 from gnopt.autodiff.primitives.guard import guard
 from gnopt.autodiff.primitives.structure import Shape, shape_of
 from gnopt.autodiff.replay.lanes import Columns, padded
 from gnopt.autodiff.replay.linear_maps import LINEAR_MAPS, broadcast_to, on_dense_stacks, summed
 from gnopt.autodiff.replay.tangents import (
-    DENSE_SHARE,
     MOST_LANES,
     Tangent,
     added,
-    as_patches,
     combined,
     dense_stack,
     parameters_of,
@@ -41,21 +39,22 @@ _INEXACT = set(np.typecodes["AllFloat"])
 """Truth values and integers have no tangents."""
 
 _LONG_GRAPH = 500
-"""In a graph of more operations, nearly every value soon depends on each of a few parameters. One stack of
-lanes for them all then saves a call for each parameter and operation."""
+_SHORT = 256
+"""In a graph of more operations, nearly every value soon depends on each of a few parameters. If its arrays
+are this short on average, the calls cost more than their entries, and one stack for all parameters wins."""
 
 
 def differentiated(
     tape: Tape, graph: Graph, values: Sequence[Array], leaves: dict[int, Node]
-) -> tuple[Node, Tangent, list[Node]]:
+) -> tuple[list[Node], list[Tangent], list[Node]]:
     """Write a graph of one vector to the tape, given the node of each leaf.
 
-    Return its output, that one's tangent, and for each guard whether it holds.
+    Return its outputs, their tangents, and for each guard whether it holds.
     """
     operations = graph.operations
     source = graph.inputs[0]
     (count,) = operations[source].shape
-    if len(operations) > _LONG_GRAPH and count <= MOST_LANES:
+    if _is_long_loop(graph) and count <= MOST_LANES:
         seed = {Columns.of(np.arange(count)): tape.constant(np.eye(count))}
     else:
         seed = {Columns(1, (count,) * (count > 1), np.arange(count, dtype=np.int32).tobytes()): tape.one}
@@ -65,7 +64,6 @@ def differentiated(
     kinds = list(map(_kind, values))
 
     differentiable = graph.live_slots(graph.outputs)
-    final_moves = _final_moves(graph) if count > MOST_LANES else set()
     for slot in sorted(differentiable | graph.live_slots(graph.guards)):
         operation = operations[slot]
         primitive, operands, params, shape = operation
@@ -81,8 +79,6 @@ def differentiated(
         incoming = [tangents.get(operand) for operand in operands]
         if slot not in differentiable or not any(incoming) or 0 in shape or kinds[slot] not in _INEXACT:
             continue
-        if slot in final_moves:
-            incoming = [tangent and _for_final_move(tangent, count) for tangent in incoming]
         if primitive.elementwise:
             incoming = [tangent and broadcast_to(tape, tangent, shape) for tangent in incoming]
         moving = tuple([tangent is not None for tangent in incoming])
@@ -101,31 +97,18 @@ def differentiated(
             rule = _recorded_rule(primitive, params, moving, [values[own] for own in (slot, *operands)])
             tangent = _followed(tape, rule, [node, *arguments, *filter(None, incoming)])
         if tangent is not None and not tangent.is_zero:
-            tangents[slot] = tangent if slot in final_moves else tidied(tape, tangent)
-    output = graph.outputs[0]
-    return nodes[output], tangents.get(output, Tangent(operations[output].shape, {})), guards
+            tangents[slot] = tidied(tape, tangent)
+    results = [tangents.get(slot, Tangent(operations[slot].shape, {})) for slot in graph.outputs]
+    return [nodes[slot] for slot in graph.outputs], results, guards
+
+
+def _is_long_loop(graph: Graph) -> bool:
+    steps = len(graph.operations)
+    return steps > _LONG_GRAPH and sum(math.prod(step.shape) for step in graph.operations) < _SHORT * steps
 
 
 def _holds(value: Array, expected: Array) -> bool:
     return np.array_equal(value, expected, equal_nan=True)
-
-
-def _final_moves(graph: Graph) -> set[int]:
-    """Return the slots that only flatten and join the parts of the output."""
-    moves = set()
-    pending = list(graph.outputs)
-    while pending:
-        slot = pending.pop()
-        operation = graph.operations[slot]
-        if slot not in moves and operation.primitive in (structure.reshape, structure.assemble):
-            moves.add(slot)
-            pending += operation.operands
-    return moves
-
-
-def _for_final_move(tangent: Tangent, count: int) -> Tangent:
-    """A sparse matrix is made of patches anyway, and those move without a copy."""
-    return as_patches(tangent) if tangent.width < DENSE_SHARE * count else tangent
 
 
 def _followed(
@@ -173,7 +156,7 @@ def _recorded_rule(
     return recording.finish([] if result is None else [result])[0]
 
 
-def _kind(sample: Array) -> Hashable:
+def _kind(sample: Any) -> Hashable:
     """Return all that an entrywise rule can tell about an operand: its type, or that it is the 2 of x²."""
     if type(sample) in (int, float) and sample == 2:
         return 2

@@ -1,6 +1,6 @@
 """The calls of a tape that some results need, ready to be run many times."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +8,7 @@ from gnopt.autodiff.primitives.elementwise import scale
 from gnopt.autodiff.replay.tape import CHAIN_PRODUCT, Node, Tape
 from gnopt.backend import Array, batches
 
-_BLOCK = 1 << 14
+BLOCK = 1 << 14
 """Long vectors are worked on in blocks of this many entries, a few of which fit a core's second cache."""
 
 
@@ -73,46 +73,48 @@ def read_at_every_point(tape: Tape, outputs: Sequence[Node]) -> list[Node]:
     return [node for node in needed if not node.varies and node.value is None]
 
 
-def in_blocks(
-    nodes: Sequence[Node], inputs: Sequence[Node], whole: Sequence[Node], by_row: Sequence[Node], rows: int
-) -> Callable[..., tuple[list[Array], Iterator[tuple[slice, list[Array]]]]]:
-    """Return a function of the inputs that gives the arrays ``whole``, and those ``by_row`` in blocks.
+class BlockProgram:
+    """Computes the arrays ``whole``, and those ``by_row`` block by block.
 
     The last axis of the latter has ``rows`` entries, or is broadcast. The entrywise calls that lead to them,
     and to nothing else, are run on one block at a time, so that no long array is made.
     """
 
-    def is_long(node: Node) -> bool:
-        return node.shape[-1:] == (rows,)
+    def __init__(
+        self,
+        nodes: Sequence[Node],
+        inputs: Sequence[Node],
+        whole: Sequence[Node],
+        by_row: Sequence[Node],
+        rows: int,
+    ) -> None:
+        needed_whole = set(whole)
+        needed_by_row = set(by_row)
+        blocked = []
+        for node in reversed(nodes):
+            if node in needed_whole or node in needed_by_row:
+                is_blocked = node not in needed_whole and node.is_entrywise and node.shape[-1:] == (rows,)
+                (needed_by_row if is_blocked else needed_whole).update(node.operands)
+                if is_blocked:
+                    blocked.append(node)
+        blocked.reverse()
+        sources = list(needed_by_row.difference(blocked))
+        self._rows = rows
+        self._are_long = [source.shape[-1:] == (rows,) for source in sources]
+        self._before = Program(nodes, inputs, [*sources, *whole])
+        self._on_block = Program(blocked, sources, by_row)
 
-    needed_whole = set(whole)
-    needed_by_row = set(by_row)
-    blocked = []
-    for node in reversed(nodes):
-        if node in needed_whole or (node in needed_by_row and not (node.is_entrywise and is_long(node))):
-            needed_whole.update(node.operands)
-        elif node in needed_by_row:
-            needed_by_row.update(node.operands)
-            blocked.append(node)
-    blocked.reverse()
-    sources = list(needed_by_row.difference(blocked))
-    are_long = list(map(is_long, sources))
-    before = Program(nodes, inputs, [*sources, *whole])
-    on_block = Program(blocked, sources, by_row)
-
-    def blocks(arrays: list[Array], zero_wins: bool) -> Iterator[tuple[slice, list[Array]]]:
-        for block in batches(rows, _BLOCK):
-            parts = [a[..., block] if is_cut else a for a, is_cut in zip(arrays, are_long, strict=True)]
-            yield block, on_block(parts, zero_wins)
-
-    def run(
-        given: Sequence[Array], zero_wins: bool
+    def __call__(
+        self, inputs: Sequence[Array], zero_wins: bool
     ) -> tuple[list[Array], Iterator[tuple[slice, list[Array]]]]:
-        arrays = before(given, zero_wins)
-        return arrays[len(sources) :], blocks(arrays[: len(sources)], zero_wins)
+        """Return the whole arrays, and an iterator over each block of rows with its part of the others."""
+        arrays = self._before(inputs, zero_wins)
+        count = len(self._are_long)
+        return arrays[count:], self._blocks(arrays[:count], zero_wins)
 
-    return run
-
-
-def is_worth_blocks(rows: int) -> bool:
-    return rows > 2 * _BLOCK
+    def _blocks(self, sources: list[Array], zero_wins: bool) -> Iterator[tuple[slice, list[Array]]]:
+        for block in batches(self._rows, BLOCK):
+            parts = [
+                a[..., block] if is_long else a for a, is_long in zip(sources, self._are_long, strict=True)
+            ]
+            yield block, self._on_block(parts, zero_wins)

@@ -110,8 +110,8 @@ def dense_stack(tape: Tape, tangent: Tangent, parameters: Array) -> Node:
     for patch in as_patches(tangent).patches:
         renumbered = np.where(patch.columns == ABSENT, ABSENT, np.searchsorted(parameters, patch.columns))
         patches.append(patch._replace(columns=renumbered))
-    places = positions_in_matrix(patches, 1, math.prod(tangent.shape))
-    return tape.reshape(summed_into(tape, patches, places, math.prod(shape)), shape)
+    positions = positions_in_matrix(patches, 1, math.prod(tangent.shape))
+    return tape.reshape(summed_into(tape, patches, positions, math.prod(shape)), shape)
 
 
 def densified(tape: Tape, tangent: Tangent) -> Tangent:
@@ -157,8 +157,8 @@ def _are_distinct_lanes(tangent: Tangent) -> bool:
         return False
     parameters = set()
     for columns in tangent.lanes:
-        middle = [length // 2 for length in columns.shape]
-        parameters.update(columns.array(len(middle))[:, *middle].tolist())
+        middle: list[Any] = [length // 2 for length in columns.shape]
+        parameters.update(columns.array(len(middle))[(slice(None), *middle)].tolist())
     return 2 * len(parameters) > tangent.width
 
 
@@ -166,6 +166,7 @@ def _stacked(shape: Shape, places: Sequence[Array], *stacks: Array) -> Array:
     result = np.zeros(shape, np.result_type(np.float64, *stacks))
     for place, stack in zip(places, stacks, strict=False):
         if len(place) == 1:  # A slice is a view, where an index array would copy twice.
-            place = slice(place[0], place[0] + 1)
-        result[place] += stack
+            result[place[0] : place[0] + 1] += stack
+        else:
+            result[place] += stack
     return result

@@ -27,6 +27,8 @@ _OPERATORS: dict[Primitive, Callable[..., Any]] = {
 }
 """On scalars, an operator takes a tenth of the time of its ufunc."""
 
+_COMPLEX_PARTS = {structure.real, elementwise.imag, elementwise.conjugate}
+
 CHAIN_PRODUCT = partial(operator.mul)
 """A partial derivative times a factor, which a program can tell from the function's own products."""
 
@@ -91,7 +93,7 @@ class Tape:
 
     def constant(self, value: Any) -> Node:
         # A number is given as text, since 0.0 == -0.0.
-        key = (type(value), repr(value)) if is_number(value) else id(value)
+        key: Any = (type(value), repr(value)) if is_number(value) else id(value)
         if key not in self._known:
             self._known[key] = Node(None, (), getattr(value, "shape", ()), value)
         return self._known[key]
@@ -148,7 +150,7 @@ class Tape:
             name = (primitive, repr(params))
         if not primitive.has_fixed_rule:  # A user's function may read anything, or mix the entries.
             return self.call(function, tuple(operands), shape, name, varies=True)
-        if primitive.elementwise:
+        if primitive.elementwise or primitive in _COMPLEX_PARTS:
             return self.entrywise(function, tuple(operands), shape, name)
         return self.call(function, tuple(operands), shape, name)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gnopt.autodiff.graph import Graph
-from gnopt.autodiff.replay.plan import Replayed
+from gnopt.autodiff.replay import Replayed
 from gnopt.autodiff.scalars import interpreter
 from gnopt.autodiff.scalars.expansion import FIRST_INPUT, Expansion, expanded
 from gnopt.autodiff.scalars.instructions import Unsuited

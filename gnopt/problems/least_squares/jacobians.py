@@ -125,6 +125,11 @@ class Jacobians:
                 self.fall_back(f"the residual cannot be traced: {error}")
         return self._differenced(x, r)
 
+    def estimated_residual(self, x: Array) -> Array:
+        """Return r(x) for shaping a step, which the function itself will then judge."""
+        r = self._traced.quick_value(x)
+        return self._residual.tried(x) if r is None else r
+
     def wrong_column(self, point: Point) -> int | None:
         """Return a parameter whose column of J the residual contradicts, or None."""
         tolerance = max(_TOLERANCES[self.source], self.rounding)
@@ -160,7 +165,9 @@ class Jacobians:
         measured = max((roughness(self._residual, point.x, line) for line in lines), default=0.0)
         if measured > above:
             self.roughness = measured
-            if self.source is Source.DIFFERENCES:
+            # Searched steps take one parameter at a time, which a large sparse problem cannot afford.
+            is_affordable = len(point.r) * len(point.x) <= MOST_DIFFERENCED_ENTRIES
+            if self.source is Source.DIFFERENCES and is_affordable:
                 self.fall_back("the residual is rough")
 
     def _differenced(self, x: Array, r: Array) -> ExplicitJacobian:
@@ -212,7 +219,9 @@ class Jacobians:
             return grouped_slopes(self._residual, x, r, steps * is_member, rows, columns)
 
         J = with_entries(self._colouring.pattern, self._colouring.entries(group_entries))
-        return DenseJacobian(J.toarray("F")) if is_better_dense(*J.shape, J.nnz) else SparseJacobian(J)
+        if is_better_dense(len(r), len(x), J.nnz):
+            return DenseJacobian(J.toarray("F"))
+        return SparseJacobian(J)
 
     def _supplied(self, given: Any, rows: int, count: int) -> ExplicitJacobian:
         full_shape = (self._residual.full_length, count)

@@ -5,7 +5,7 @@ does not if the residual keeps state, is random, or reads weights that a callbac
 then traced again, and a new plan is made only if the new trace has another structure.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -20,7 +20,7 @@ from gnopt.autodiff.plans import derivative_of
 from gnopt.autodiff.primitives.products import dense, matmul
 from gnopt.autodiff.replay import JacobianPlan, Replay, TooDense, structure_of
 from gnopt.autodiff.replay.forgetting import LONG_VECTOR, forgetful
-from gnopt.autodiff.scalars import scalar_tape
+from gnopt.autodiff.scalars import ScalarTape, scalar_tape
 from gnopt.autodiff.tracer import snapshot, trace
 from gnopt.autodiff.transforms import dense_matrix
 from gnopt.backend import Array, Sparse
@@ -124,6 +124,10 @@ class TracedJacobians:
         _require_finite(value)
         return self._finite(J, x)
 
+    def quick_value(self, x: Array) -> Array | None:
+        """Return r(x) from the tape of a loop, which is far quicker than the loop, if one holds at x."""
+        return self._replay.value_at(x) if isinstance(self._replay, ScalarTape) else None
+
     def avoid_singular_points(self) -> bool:
         """Take limits at singular points from now on. Return whether that could make a difference."""
         is_news = self._singular_points.has_met_one and not self._singular_points.takes_limits
@@ -131,7 +135,7 @@ class TracedJacobians:
         return is_news
 
     def _trace(self, x: Array) -> tuple[Graph, list[Array]]:
-        function = self._residual.traceable
+        function: Callable[[Array], Array] = self._residual.traceable
         if self._residual.full_length >= LONG_VECTOR and len(x) <= _FEW_COLUMNS:
             function = forgetful(function)
         with self._residual.without_leaks():
@@ -176,8 +180,8 @@ class TracedJacobians:
         except TooDense:
             self._is_too_dense = True
             return
-        if _are_the_same_pattern(old_pattern, self._plan.pattern):
-            self._plan.pattern = old_pattern
+        if old_pattern is not None:
+            self._plan.adopt_pattern(old_pattern)
 
     def _finite(self, J: Array | Sparse, x: Array) -> ExplicitJacobian:
         """Return J from a replay, with the entries mended in which that has met 0·∞."""
@@ -255,12 +259,6 @@ def _without_plan(graph: Graph, values: Sequence[Array]) -> ExplicitJacobian:
     if is_small(rows, count):
         return DenseJacobian(dense_matrix(linear, x, value).astype(np.float64, copy=False))
     return OperatorJacobian(_TracedOperator(linear, (rows, count)))
-
-
-def _are_the_same_pattern(a: Sparse | None, b: Sparse | None) -> bool:
-    if a is None or b is None:
-        return False
-    return np.array_equal(a.indptr, b.indptr) and np.array_equal(a.indices, b.indices)
 
 
 class _TracedOperator(LinearOperator):  # type: ignore[misc]
