@@ -214,8 +214,8 @@ class Recording:
         values = self.values
         if not values or self.borrowed.latest is not None:
             self._prepare()
-        left = values[a]
-        right = values[b]
+        left: Operand = values[a]
+        right: Operand = values[b]
         if type(left) is np.float64:
             are_scalars = type(right) in _NUMBER_TYPES
         else:
@@ -239,7 +239,7 @@ class Recording:
             self._entry_slots[slot, index] = found
         return Tracer.array_type(self, found)
 
-    def slot_of_number(self, number: float) -> int:
+    def slot_of_number(self, number: Any) -> int:
         """Return the slot of a constant number. A loop uses the same few again and again, so they share."""
         if not self.values:
             raise refusal(_STALE)

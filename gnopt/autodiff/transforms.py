@@ -1,16 +1,18 @@
 """Derivatives of plain NumPy functions. Each may be nested in any other, to any order."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from gnopt.autodiff.graph import Graph
 from gnopt.autodiff.incidents import collecting_doubts, note_suspicion
 from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.linear import LinearMap
 from gnopt.autodiff.plans import derivative_of
 from gnopt.autodiff.primitives.structure import cast, in_dtype, name_of, shape_of
+from gnopt.autodiff.scalars import scalar_tape
 from gnopt.autodiff.tracer import Tracer, concrete, dtype_of, is_complex, snapshot, trace
 from gnopt.autodiff.type_tests import may_test_types
 from gnopt.autodiff.verification import runs_on_plain_arrays, verify
@@ -22,26 +24,34 @@ from gnopt.threads import threaded_map
 _TANGENT_BYTES = 1 << 20
 """A Jacobian takes as many directions at once as keep the largest tangent near this size."""
 
+_MOST_TAPED_INPUTS = 256
+"""A tape runs forwards only. With more inputs than this, the Jacobian may be quicker in reverse mode."""
+
 _FLOATS = (np.dtype(np.float64), np.dtype(np.float32))
 
 _ERRORS_OF_TYPE = (TypeError, ValueError, AttributeError, LookupError, AssertionError, NotImplementedError)
 """What code raises when it is given something else than the array that it expects."""
 
 
-def linearized(function: Callable[[Array], Any], x: Any) -> tuple[Array, LinearMap]:
+def linearized(
+    function: Callable[[Array], Any], x: Any, differentiate: Callable[..., Any] = derivative_of
+) -> tuple[Array, Any]:
     """Return ``function(x)``, and its derivative there as a map that can be applied many times.
 
     The function is run just once, so the caller has to deal with any doubts about the trace.
+    ``differentiate(graph, values)`` makes the map from that trace.
     """
     x = as_float(x, "x")
     if not isinstance(x, Tracer):
         x = snapshot(x)
     graph, values = trace(_returning_floats(function), x)
     y = values[graph.outputs[0]]
-    return _writable_copy(y, like=y), derivative_of(graph, values)
+    return _writable_copy(y, like=y), differentiate(graph, values)
 
 
-def verified_linearization(function: Callable[[Array], Any], x: Any) -> tuple[Array, LinearMap]:
+def verified_linearization(
+    function: Callable[[Array], Any], x: Any, differentiate: Callable[..., Any] = derivative_of
+) -> tuple[Array, Any]:
     """Return the same, but compare a doubtful trace with the plain function, and refuse it if they differ."""
     x = as_float(x, "x")
     plain_function = _returning_floats(function)
@@ -49,7 +59,7 @@ def verified_linearization(function: Callable[[Array], Any], x: Any) -> tuple[Ar
         with collecting_doubts() as doubts:
             if may_test_types(function):
                 note_suspicion("may test the type of a traced value")
-            y, derivative = linearized(function, x)
+            y, derivative = linearized(function, x, differentiate)
     except _ERRORS_OF_TYPE as error:
         if isinstance(error, GnoptError) or not runs_on_plain_arrays(plain_function, x):
             raise
@@ -109,22 +119,48 @@ def jacobian(function: Callable[..., Any]) -> Callable[..., Array]:
 
     def derivative(x: Any, *args: Any, **kwargs: Any) -> Array:
         x = as_float(x, "x")
-        y, linear = verified_linearization(lambda point: function(point, *args, **kwargs), x)
-        matrix = dense_matrix(linear, x, y)
+        y, linear = verified_linearization(lambda at: function(at, *args, **kwargs), x, _taped_if_possible)
+        matrix = linear.matrix if isinstance(linear, _Taped) else dense_matrix(linear, x, y)
         return _writable_copy(np.reshape(matrix, y.shape + x.shape), like=y)
 
     return derivative
 
 
+class _Taped(NamedTuple):
+    """The Jacobian of a long loop, from its scalar tape. ``push_forward`` serves to verify it."""
+
+    matrix: Array
+    output_shape: tuple[int, ...]
+
+    def push_forward(self, tangents: Array) -> Array:
+        images = tangents.reshape(len(tangents), -1) @ self.matrix.T
+        return images.reshape(len(tangents), *self.output_shape)
+
+
+def _taped_if_possible(graph: Graph, values: Sequence[Array]) -> _Taped | LinearMap:
+    x = values[graph.inputs[0]]
+    tape = scalar_tape(graph, values) if x.size <= _MOST_TAPED_INPUTS else None
+    if tape is not None:
+        _require_dense_room(x, values[graph.outputs[0]])
+        _, matrix, branches_hold = tape(x)
+        if branches_hold and np.isfinite(matrix).all():
+            return _Taped(matrix, graph.operations[graph.outputs[0]].shape)
+    return derivative_of(graph, values)
+
+
 def dense_matrix(linear: LinearMap, x: Array, y: Array) -> Array:
     """Return the y.size × x.size matrix of a derivative, by the mode that needs fewer passes."""
-    # The pieces and the matrix that they are joined into are held at once.
-    needed = 2 * y.size * x.size * max(x.dtype.itemsize, y.dtype.itemsize)
+    _require_dense_room(x, y)
     xp = namespace(concrete(x))
-    require_memory(needed, f"a dense Jacobian of {y.size:,} × {x.size:,}", xp)
     if x.size <= y.size:
         return _images_of_unit_vectors(linear, linear.push_forward, x, y.size, xp).T
     return _images_of_unit_vectors(linear, lambda g: linear.pull_back(g)[0], y, x.size, xp)
+
+
+def _require_dense_room(x: Array, y: Array) -> None:
+    # The pieces and the matrix that they are joined into are held at once.
+    needed = 2 * y.size * x.size * max(x.dtype.itemsize, y.dtype.itemsize)
+    require_memory(needed, f"a dense Jacobian of {y.size:,} × {x.size:,}", namespace(concrete(x)))
 
 
 def _images_of_unit_vectors(

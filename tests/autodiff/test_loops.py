@@ -7,6 +7,7 @@ import pytest
 
 from gnopt import autodiff
 from gnopt.autodiff.tracer import trace
+from gnopt.backend import to_host
 from tests.autodiff.loops import WRITING_LOOPS, complex_step_jacobian
 
 POINT = np.array([0.6, -0.3, 0.8])
@@ -22,7 +23,20 @@ def test_derivatives_of_loops(name):
     weights = np.cos(np.arange(value.size)).reshape(value.shape)
     np.testing.assert_allclose(value, f(POINT), rtol=1e-12, atol=1e-14)
     np.testing.assert_allclose(autodiff.jacobian(f)(POINT), expected, rtol=1e-10, atol=1e-12)
+    np.testing.assert_allclose(autodiff.jvp(f, POINT, POINT)[1], expected @ POINT, rtol=1e-9, atol=1e-12)
     np.testing.assert_allclose(pullback(weights), np.tensordot(weights, expected, value.ndim), rtol=1e-9)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["recurrence", "rows", "window", "through_views", "appended"])
+def test_loops_keep_their_device_and_precision(xp, name, dtype):
+    def f(p):
+        return WRITING_LOOPS[name](p, 6)
+
+    J = autodiff.jacobian(f)(xp.asarray(POINT, dtype))
+    assert isinstance(J, xp.ndarray)
+    assert J.dtype == f(POINT.astype(dtype)).dtype
+    np.testing.assert_allclose(to_host(J), complex_step_jacobian(f, POINT), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["recurrence", "rows", "window"])

@@ -112,6 +112,23 @@ def test_unsuited_graphs_have_no_tape(function):
     assert tape_of(function) is None
 
 
+def test_the_jacobian_of_a_loop_is_still_verified_and_careful():
+    def loop(p, last):
+        y = np.array([p[0], p[1]])
+        for _ in range(100):
+            y = y + 0.01 * np.array([y[1], -p[2] * y[0]])
+        return last(np.stack(y), p)
+
+    def smooth(p):
+        return loop(p, lambda y, _: y)
+
+    np.testing.assert_allclose(autodiff.jacobian(smooth)(TRACED_AT), complex_step_jacobian(smooth, TRACED_AT))
+    with pytest.raises(TracingError, match="equal"):
+        autodiff.jacobian(loop)(TRACED_AT, lambda y, p: 0.6 * y if p[0] == 0.6 else p[0] * y)
+    J = autodiff.jacobian(loop)(TRACED_AT, lambda y, p: y + np.sqrt((p[0] - 0.6) ** 2))
+    np.testing.assert_allclose(J, complex_step_jacobian(smooth, TRACED_AT))
+
+
 @pytest.mark.parametrize("has_threshold", [False, True])
 def test_a_fit_through_a_loop_is_traced_again_only_on_other_branches(has_threshold):
     traces = []

@@ -28,10 +28,11 @@ _CLOSE_CALL = 1e-5
 is divided between an array's entries, so that chance alone makes one in about 100,000 calls."""
 
 
-def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Array:
+def call_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Return ``getattr(ufunc, method)(*inputs, **kwargs)``, traced."""
     if ufunc is np.add and method == "at":
-        return add_at(*inputs)
+        add_at(*inputs)
+        return None
     operands = list(inputs)
     if not all(map(_is_ready, operands)):
         if has_sparse(inputs):

@@ -33,7 +33,7 @@ def of_one_entry(index: Any, shape: tuple[int, ...]) -> tuple[int, ...] | None:
     return tuple(positions)
 
 
-def read_entry(array: Tracer, index: tuple[int, ...]) -> Array:
+def read_entry(array: Tracer, index: tuple[int, ...]) -> Any:
     """Return one entry, for an index from ``of_one_entry``."""
     recording, slot = array.place()
     return recording.record_entry(structure.entry, slot, index)

@@ -67,7 +67,7 @@ class Memory:
         self.pieces.add(places, values.pinned())
         self.version += 1
 
-    def read(self, view: Array, index: tuple[Any, ...] | None = None) -> Tracer:
+    def read(self, view: Array, index: tuple[Any, ...] | None = None) -> Any:
         """Return what the skeleton, or a view of it, holds now. That is ``skeleton[index]``, if given."""
         if view is self.skeleton:
             return self._read_whole()

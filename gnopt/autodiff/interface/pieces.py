@@ -1,5 +1,7 @@
 """An array that has been written to, as the values that were written and a table of where they went."""
 
+from typing import Any
+
 import numpy as np
 
 from gnopt.autodiff.interface import indexing
@@ -23,8 +25,8 @@ class Pieces:
     """
 
     def __init__(self, contents: Tracer) -> None:
-        self._pieces: list[Array] = [contents]
-        self._flattened: dict[int, Array] = {}
+        self._pieces: list[Any] = [contents]
+        self._flattened: dict[int, Any] = {}
         self._offset_at = positions(contents.shape).ravel()
         self._piece_at = np.zeros_like(self._offset_at)
 
@@ -39,7 +41,7 @@ class Pieces:
         self._piece_at[places] = len(self._pieces)
         self._pieces.append(piece)
 
-    def entry(self, place: int) -> Tracer:
+    def entry(self, place: int) -> Any:
         """Return a new tracer of the entry at one position."""
         number = self._piece_at.item(place)
         piece = self._pieces[number]
@@ -47,7 +49,7 @@ class Pieces:
             return piece.pinned()
         return indexing.read_entry(self._flat(number), (self._offset_at.item(place),))
 
-    def gathered(self, places: Indices) -> Tracer:
+    def gathered(self, places: Indices) -> Any:
         """Return a new tracer of the entries at these positions, of which there is at least one."""
         if not places.ndim:
             return self.entry(int(places))
@@ -63,13 +65,13 @@ class Pieces:
             self.add(flat_places, joined)
         return _in_shape(joined, places.shape)
 
-    def _joined(self, distinct: Indices, numbers: Indices, offsets: Indices) -> Array:
+    def _joined(self, distinct: Indices, numbers: Indices, offsets: Indices) -> Any:
         """Return the vector whose k-th entry is that at ``offsets[k]`` in the piece ``numbers[k]``."""
         order = np.argsort(numbers, kind="stable")
         ends = np.searchsorted(numbers[order], distinct, side="right").tolist()
         # The pieces are laid end to end in a pool, with the scalars last, since one operation joins those.
         parts = []
-        scalars = []
+        scalars: list[Tracer] = []
         starts = []
         is_scalar = []
         length = 0
@@ -94,7 +96,7 @@ class Pieces:
         pool_starts = np.array(starts) + length * np.array(is_scalar)
         return _taken(pool, pool_starts[np.searchsorted(distinct, numbers)] + offsets)
 
-    def _flat(self, number: int) -> Array:
+    def _flat(self, number: int) -> Any:
         """Return a piece as a vector. A large one is flattened once, however often it is read."""
         piece = self._pieces[number]
         if len(piece.shape) == 1:
@@ -104,7 +106,7 @@ class Pieces:
         return self._flattened[number]
 
 
-def _taken(vector: Array, offsets: Indices) -> Array:
+def _taken(vector: Array, offsets: Indices) -> Any:
     """Return ``vector[offsets]``, such that its transpose costs only the span of the offsets."""
     first = offsets.item(0)
     last = offsets.item(-1)
@@ -120,7 +122,7 @@ def _taken(vector: Array, offsets: Indices) -> Array:
     return structure.take(vector, offsets - lowest)
 
 
-def _in_shape(vector: Array, shape: tuple[int, ...]) -> Tracer:
+def _in_shape(vector: Any, shape: tuple[int, ...]) -> Any:
     if vector.shape == shape:
         return vector.pinned()
     return structure.reshape(vector, ndim=1, shape=shape)

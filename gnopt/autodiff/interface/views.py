@@ -74,7 +74,7 @@ class MutableTracer(Tracer):
 
     # Reading and assigning entries
 
-    def __getitem__(self, index: Any) -> Array:
+    def __getitem__(self, index: Any) -> Any:
         entry = indexing.of_one_entry(index, self._shape)
         if entry is not None and self._is_outdated:
             return self._own_memory().pieces.entry(self._positions.item(entry))
@@ -93,7 +93,7 @@ class MutableTracer(Tracer):
             return selected
         return self._as_view(selected, lambda skeleton: skeleton[index])
 
-    def _from_memory(self, index: tuple[Any, ...]) -> Tracer | None:
+    def _from_memory(self, index: tuple[Any, ...]) -> Any:
         """Return ``self[index]`` without reading the other entries, or None if that would gain nothing."""
         memory = self._own_memory()
         selection = self._skeleton[index]

@@ -131,7 +131,8 @@ def _assemble_tangents(tangents: Tangents, *_: Array, ranges: Sequence[Ranges], 
 def _entry(x: Array, *, index: tuple[int, ...]) -> Array:
     if x.ndim == len(index):  # With an ellipsis NumPy would give an array, whose arithmetic is slower.
         return x[index]
-    return x[..., *index]
+    trailing: tuple[Any, ...] = (..., *index)
+    return x[trailing]
 
 
 def _entry_transpose(g: Array, x_shape: Shape, *, index: tuple[int, ...]) -> Region:
@@ -148,7 +149,7 @@ def _vector(*scalars: Array) -> Array:
 
 def _vector_tangents(tangents: Tangents, *_: Array) -> Array:
     moving = [position for position, tangent in enumerate(tangents) if tangent is not None]
-    stacked = vector(*[tangents[position] for position in moving])
+    stacked = vector(*[tangent for tangent in tangents if tangent is not None])
     if len(moving) == len(tangents):
         return stacked
     return scatter(stacked, np.array(moving), length=len(tangents))

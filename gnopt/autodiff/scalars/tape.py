@@ -94,7 +94,7 @@ class ScalarTape:
         moving_codes = codes * moves[self._leaf_count :]  # No code is zero.
         kinds = []
         for number in np.flatnonzero(np.bincount(moving_codes)[1:]) + 1:
-            code = Code(number)
+            code = Code(int(number))
             alike = np.flatnonzero(moving_codes == number)
             sides = [left, right] if code in _TWO_OPERANDS else [left]
             for side, registers in enumerate(sides):
