@@ -23,24 +23,18 @@ def norms_and_term_sizes(J: Array, x: Array) -> tuple[Array, Array]:
 
 
 @kernel(error_model="numpy")
-def reaches(x: Array, norms: Array, effect: float, own_share: float, least_growth: float) -> Array:
-    """Return how far three directions move each parameter, for columns of these norms to have this effect.
+def reaches(x: Array, norms: Array, effect: float, own_share: float, least_size: float) -> Array:
+    """Return how far two directions move each parameter, so that columns of these norms have this effect.
 
-    The first moves none by more than its size. The second takes that size to be at least 1, and is zero
-    unless this lengthens some move by ``least_growth``. The third moves only those that have less than
-    ``own_share`` of the effect in the first.
+    The first moves none by more than its size, which is taken as at least ``least_size``, and as 1 at zero.
+    The second moves only those that then have less than ``own_share`` of the effect.
     """
-    found = np.zeros((3, len(x)))
-    has_grown = False
+    found = np.zeros((2, len(x)))
     for j in range(len(x)):
-        for_equal_effect = effect / norms[j]
-        found[0, j] = min(for_equal_effect, abs(x[j]) if x[j] != 0 else 1.0)
-        found[1, j] = min(for_equal_effect, max(abs(x[j]), 1.0))
-        has_grown |= found[1, j] > least_growth * found[0, j]
+        size = max(abs(x[j]), least_size) if x[j] != 0 else 1.0
+        found[0, j] = min(effect / norms[j], size)
         if found[0, j] * norms[j] < own_share * effect:
-            found[2, j] = found[0, j]
-    for j in range(len(x)):
-        found[1, j] *= has_grown
+            found[1, j] = found[0, j]
     return found
 
 

@@ -12,7 +12,7 @@ The margins and shares here are rules of thumb.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 from functools import lru_cache
 
@@ -24,10 +24,9 @@ from gnopt.kernels.agreement import agrees, norms_and_term_sizes, reaches
 from gnopt.kernels.tall import sum_of_squares
 from gnopt.matrices.explicit_jacobians import DenseJacobian, ExplicitJacobian, OperatorJacobian
 from gnopt.problems.least_squares.differences import (
-    FIRST_LENGTH,
     Difference,
     Line,
-    first_slope,
+    first_slopes,
     lines_within_bounds,
     parameter_lines,
     shrinking_differences,
@@ -39,9 +38,6 @@ _MARGIN = 3
 _ENTRY_MARGIN = 100
 # A parameter with less than this share of the others' effect gets a direction of its own.
 _OWN_DIRECTION_SHARE = 1e-3
-# A parameter that is near zero is no guide to its own scale. It is checked again as if it were of size 1,
-# if that moves it this many times as far.
-_LEAST_GROWTH = 10.0
 # If a direction settles nothing, up to this many of its parameters are worth checking in smaller groups.
 _FEW_PARAMETERS = 32
 # After this many comparisons a direction is no longer split, and its finding stands for all its parameters.
@@ -102,6 +98,9 @@ class JacobianCheck:
 
     def wrong_column(self) -> int | None:
         """Return a parameter whose column differences contradict, or None."""
+        # Most Jacobians pass at once where every parameter moves furthest, which leaves nothing to weigh.
+        if all(map(self._agrees_at_once, self._lines_for(self._directions(least_size=1.0)))):
+            return None
         for line in self.lines():
             column = self._wrong_column_along(line)
             if column is not None:
@@ -109,9 +108,19 @@ class JacobianCheck:
         return None
 
     def lines(self) -> Iterator[Line]:
-        """Yield lines along which every parameter has a visible effect, whatever its units."""
-        moves = reaches(self._x, self._norms, self._effect, _OWN_DIRECTION_SHARE, _LEAST_GROWTH)
-        for direction in moves * _random_shares(len(self._x)):
+        """Return lines along which every parameter has a visible effect, whatever its units."""
+        relative, faint = self._directions(least_size=0.0)
+        # A parameter that happens to be near zero is no guide to its own scale.
+        absolute, _ = self._directions(least_size=1.0)
+        return self._lines_for([relative, absolute, faint])
+
+    def _directions(self, least_size: float) -> Array:
+        """Return a random direction for all parameters, and one for those that it leaves faint."""
+        moves = reaches(self._x, self._norms, self._effect, _OWN_DIRECTION_SHARE, least_size)
+        return moves * _random_shares(len(self._x), seed=int(least_size))
+
+    def _lines_for(self, directions: Iterable[Array]) -> Iterator[Line]:
+        for direction in directions:
             if not np.count_nonzero(direction):
                 continue
             if self._residual.is_bounded:
@@ -159,10 +168,6 @@ class JacobianCheck:
         claimed = self._J.apply(line.direction)
         if isinstance(self._J, OperatorJacobian) and not self._transpose_agrees(line.direction, claimed):
             return _Finding.DISAGREES
-        # Most Jacobians pass at the first difference, which then needs no measure of its uncertainty.
-        if self._agrees(first_slope(self._residual, self._x, self._r, line), claimed, FIRST_LENGTH):
-            return _Finding.AGREES
-
         sizes = abs(claimed) + _typical(abs(claimed)) + _LEAST_ENTRY_SHARE * abs(claimed).max()
         least_uncertainty = np.inf
         has_met_roughness = False
@@ -182,6 +187,13 @@ class JacobianCheck:
                 return _Finding.DISAGREES
         return _Finding.UNCLEAR
 
+    def _agrees_at_once(self, line: Line) -> bool:
+        claimed = self._J.apply(line.direction)
+        if isinstance(self._J, OperatorJacobian) and not self._transpose_agrees(line.direction, claimed):
+            return False
+        slopes = first_slopes(self._residual, self._x, self._r, line)
+        return any(self._agrees(slope, claimed, length) for length, slope in slopes)
+
     def _agrees(self, slope: Array, claimed: Array, length: float) -> bool:
         """An entry that is small only because its terms cancel is still held to the size of the others."""
         step = min(length, self._own_step)
@@ -196,14 +208,11 @@ class JacobianCheck:
         return bool(mismatch <= _TRANSPOSE_MARGIN * tolerance * (norm(terms) + norm(image)))
 
 
-@lru_cache(maxsize=1)
-def _random_shares(count: int) -> Array:
-    """Return signed shares of the reaches of three directions. Seeding takes as long as a small check."""
-    rng = np.random.default_rng(0)
-    shares = np.empty((3, count))
-    for row in shares:
-        row[:] = rng.uniform(_LEAST_SHARE, 1, count) * np.sign(rng.random(count) - 0.5)
-    return shares
+@lru_cache(maxsize=2)
+def _random_shares(count: int, seed: int) -> Array:
+    """Return signed shares of the reaches of two directions. Seeding takes as long as a small check."""
+    rng = np.random.default_rng(seed)
+    return rng.uniform(_LEAST_SHARE, 1, (2, count)) * np.sign(rng.random((2, count)) - 0.5)
 
 
 def _contradicts(difference: Difference, claimed: Array, tolerable: Array, is_one_column: bool) -> bool:

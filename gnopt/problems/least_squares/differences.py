@@ -33,9 +33,6 @@ _ROUGH_GROWTH = 2
 # Steps end at this share of their direction. At ε/h, rounding then leaves about seven digits in float64.
 _SHORTEST = 1e-9
 
-FIRST_LENGTH = _SHRINKAGE * _LONGEST
-"""The ``length`` of the first of the shrinking differences."""
-
 # For ``searched_column``, which must find a slope even on a very narrow feature, so may go shorter.
 _SHORTEST_SEARCHED = 1e-12
 # The search ends at this relative error, since the extrapolated slope is good to about its square.
@@ -141,16 +138,24 @@ def shrinking_differences(
         coarse_bend = fine_bend
 
 
-def first_slope(residual: Residual, x: Array, r: Array, line: Line) -> Array:
-    """Return only the slope of the first of ``shrinking_differences``, holding one evaluation at a time."""
+def first_slopes(residual: Residual, x: Array, r: Array, line: Line) -> Iterator[tuple[float, Array]]:
+    """Yield only the length and the slope of the first two ``shrinking_differences``, in little memory."""
     # Pairs of a multiple of the step, and the weight of the change in r there.
     stencil = [(1, 2), (2, -0.5)] if line.is_one_sided else [(1, 0.5), (-1, -0.5)]
-    slope = np.zeros(len(r))
-    for length, share in ((_LONGEST, -(_SHRINKAGE**2)), (FIRST_LENGTH, 1)):
+
+    def slope_over(length: float) -> Array:
+        slope = np.zeros(len(r))
         for multiple, weight in stencil:
-            nearby = residual.probed(x + multiple * length * line.direction)
-            add_change(slope, weight * share / (1 - _SHRINKAGE**2) / length, nearby, r)
-    return slope
+            add_change(slope, weight / length, residual.probed(x + multiple * length * line.direction), r)
+        return slope
+
+    coarse = slope_over(_LONGEST)
+    for length in (_SHRINKAGE * _LONGEST, _SHRINKAGE**2 * _LONGEST):
+        fine = slope_over(length)
+        # This is Richardson's extrapolation, in place.
+        add_change(coarse, 1 / (1 - _SHRINKAGE**2), fine, coarse)
+        yield length, coarse
+        coarse = fine
 
 
 def _slope_and_bend(residual: Residual, x: Array, r: Array, line: Line, length: float) -> tuple[Array, Array]:

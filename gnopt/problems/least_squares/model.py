@@ -30,15 +30,6 @@ if TYPE_CHECKING:
 _RELUCTANCE = 10.0
 # Transtrum and Sethna's bound of 0.75 on 2‖a‖/‖v‖.
 _LARGEST_BEND = 0.375
-# A smaller bend than this changes a step by less than the Gauss-Newton model itself errs.
-_LEAST_BEND = 0.02
-# A bend is foreseen only for a step of at most this share of the one on which it was measured, and below this
-# slope. At higher slopes, in the long valleys of NIST's problems, that took up to ten times the iterations.
-_SHORTER = 0.5
-_NEAR_SLOPE = 0.3
-# After a step that bent by less than this, the damping falls by this factor. Deep cuts after less straight
-# steps, or after a rejection, saved nothing on curve fits and cost iterations on NIST's problems.
-_STRAIGHT = 1e-6
 # The second derivative along a step is measured over this share of it.
 _BEND_PROBE = 0.1
 # A bend within this many times the residual's errors is not measured well enough to follow.
@@ -66,6 +57,7 @@ class ResidualModel(LocalModel):
     ``residual_rounding`` and ``value_rounding`` are the errors that rounding gives to b and to the cost.
     ``noise`` also counts the residual's roughness. ``slope`` is the share of b that a full step would remove.
     ``restrained`` marks the parameters whose leaps from here had to be damped, if any had.
+    ``bend`` is the latest that was measured, from here or earlier.
 
     The subclasses differ in how they solve for a step. Only one that ``is_dense`` can afford an SVD.
     It ``is_regular`` if no bound holds it, and no direction is near to having no effect or to being lost.
@@ -114,8 +106,8 @@ class ResidualModel(LocalModel):
         residual = self.problem.residual
         if residual.is_bounded:
             # The gradient may draw a parameter off its bound while the step pushes it against it.
-            while (unblocked := self._unblocked(velocity, 1)) is not residual.everywhere:
-                free = free & unblocked
+            while (can_move := self._unblocked(velocity, 1)) is not residual.everywhere:
+                free = free & can_move
                 velocity = self._against(self.b, damping, free)
             velocity = np.minimum(np.maximum(velocity, residual.lower - self.x), residual.upper - self.x)
         self._moving = free
@@ -123,8 +115,6 @@ class ResidualModel(LocalModel):
 
     def bent(self, velocity: Array, damping: float) -> Array | None:
         length = scaled_norm(self._scales, velocity)
-        if self._steps == 1 and self._is_surely_straight(length):
-            return velocity
         probe = _BEND_PROBE * velocity
         # The change in b that is not linear in the probe, made in place since it may be long.
         excess = self.problem.residual.tried(self.moved(probe)) - self.point.r
@@ -140,13 +130,6 @@ class ResidualModel(LocalModel):
         correction = self._against(excess, damping, self._moving) / _BEND_PROBE**2
         self.bend = Bend(2 * scaled_norm(self._scales, correction) / (length or math.nan), length)
         return velocity + correction if self.bend.sharpness <= _LARGEST_BEND else None
-
-    def least_damping_factor(self, was_rejected: bool) -> float:
-        """Where the residual is linear, as for a polynomial, damping only delays the answer."""
-        is_measured_here = self.bend is not self.trail.bend
-        if is_measured_here and self.bend.sharpness < _STRAIGHT and not was_rejected:
-            return _STRAIGHT
-        return super().least_damping_factor(was_rejected)
 
     def moved(self, step: Array) -> Array:
         """A step that was cut at a bound lands exactly on it."""
@@ -209,13 +192,6 @@ class ResidualModel(LocalModel):
     def _predicted_decrease(self, velocity: Array) -> float:
         change = self.A.apply(velocity)
         return -float(change @ (self.b + change / 2))
-
-    def _is_surely_straight(self, length: float) -> bool:
-        """Return whether a step is so short that its bend, which is in proportion, is not worth measuring."""
-        sharpness, measured_length = self.bend
-        if self.slope > _NEAR_SLOPE or length > _SHORTER * measured_length:
-            return False
-        return sharpness * length <= _LEAST_BEND * measured_length
 
     def _restrain_leaps(self, velocity: Array, damping: float) -> bool:
         """Once the leap of a nearly dead parameter is rejected, damp it alone, so that the others move."""

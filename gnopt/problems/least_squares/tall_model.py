@@ -15,6 +15,7 @@ import math
 import numpy as np
 
 from gnopt.backend import Array, batches
+from gnopt.kernels.fitting import scaled_norm
 from gnopt.kernels.secant import secant_step, updated_secant
 from gnopt.kernels.tall import conditioning, damped_step, predicted_decrease, reduce_rows
 from gnopt.matrices.explicit_jacobians import DenseJacobian, ExplicitJacobian
@@ -36,6 +37,15 @@ _SECANT_MARGIN = 1e3
 # The first step is tried with this damping, and if that fails with the usual one. From a fair start,
 # this saves an iteration in one curve fit out of three.
 _BOLD_DAMPING = 1e-5
+# A smaller bend than this changes a step by less than the Gauss-Newton model itself errs.
+_LEAST_BEND = 0.02
+# A bend is foreseen only for a step of at most this share of the one on which it was measured, and below this
+# slope. At higher slopes, in the long valleys of NIST's problems, that took up to ten times the iterations.
+_SHORTER = 0.5
+_NEAR_SLOPE = 0.3
+# After a step that bent by less than this, the damping falls by this factor. Deep cuts after less straight
+# steps, or after a rejection, saved nothing on curve fits and cost iterations on NIST's problems.
+_STRAIGHT = 1e-6
 _NO_WEIGHTS = np.empty(0)
 
 
@@ -120,6 +130,18 @@ class TallModel(DenseModel):
             self._secant = None
         return super().step(damping)
 
+    def bent(self, velocity: Array, damping: float) -> Array | None:
+        if self._steps == 1 and self._is_surely_straight(velocity):
+            return velocity
+        return super().bent(velocity, damping)
+
+    def least_damping_factor(self, was_rejected: bool) -> float:
+        """Where the residual is linear, as for a polynomial, damping only delays the answer."""
+        is_measured_here = self.bend is not self.trail.bend
+        if is_measured_here and self.bend.sharpness < _STRAIGHT and not was_rejected:
+            return _STRAIGHT
+        return super().least_damping_factor(was_rejected)
+
     def release(self) -> bool:
         if len(self.b) <= _RUN_ROWS:
             return False
@@ -175,6 +197,13 @@ class TallModel(DenseModel):
             if self._secant is None:
                 self._secant = np.zeros((len(self.x), len(self.x)))
             self._secant = updated_secant(self._secant, old.A.reduced, self.A.reduced, old.x, self.x)
+
+    def _is_surely_straight(self, velocity: Array) -> bool:
+        """Return whether a step is so short that its bend, which is in proportion, is not worth measuring."""
+        if self.slope > _NEAR_SLOPE or not self.bend.length:
+            return False
+        share = scaled_norm(self._scales, velocity) / self.bend.length
+        return share <= _SHORTER and share * self.bend.sharpness <= _LEAST_BEND
 
     def _stays_within_bounds(self, velocity: Array) -> bool:
         residual = self.problem.residual
