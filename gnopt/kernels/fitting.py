@@ -70,6 +70,15 @@ def has_shrunk(x: Array, start: Array, share: float) -> bool:
     return is_within
 
 
+@kernel(error_model="numpy", _nrt=False)
+def is_modest(step: Array, x: Array, share: float) -> bool:
+    """Return whether the step changes no parameter that has a size by more than this share of it."""
+    is_within = True
+    for j in range(len(x)):
+        is_within &= x[j] == 0 or abs(step[j]) <= share * abs(x[j])
+    return is_within
+
+
 @kernel(error_model="numpy")
 def unblocked(x: Array, direction: Array, sign: int, lower: Array, upper: Array) -> Array:
     """Mark the parameters that sign·direction does not push against a bound on which they are."""

@@ -7,6 +7,9 @@ from gnopt.backend import Array
 _RANK_MARGIN = 10
 """A singular value counts towards the rank if it is this many times the error of A."""
 
+_SVD_ERROR = 7e-16
+"""It must also be above the SVD's own rounding, which is at most about this times √(the longer side)."""
+
 _ROUNDING = 1e-16
 """A singular value under this share of the largest is rounding."""
 
@@ -23,7 +26,9 @@ class SingularSystem:
 
     def rank(self, rounding: float) -> int:
         """Return how many singular values stand out, if A's columns have norm 1 and this relative error."""
-        return self.count_above(_RANK_MARGIN * rounding * self.values.max(initial=1))
+        longer_side = max(len(self.left), self.right.shape[1])
+        error = max(_RANK_MARGIN * rounding, _SVD_ERROR * longer_side**0.5)
+        return self.count_above(error * self.values.max(initial=1))
 
     def against(self, residual: Array, damping: float) -> Array:
         """Return the v that minimises ‖residual + Av‖² + λ‖v‖². Directions of mere rounding stay out."""

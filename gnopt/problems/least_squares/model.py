@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from gnopt.backend import Array
-from gnopt.kernels.fitting import faint_leaps, moved_within, raised_scales, scaled_norm, unblocked
+from gnopt.kernels.fitting import faint_leaps, is_modest, moved_within, raised_scales, scaled_norm, unblocked
 from gnopt.kernels.tall import all_finite, sum_of_squares
 from gnopt.optimize.problem import LocalModel, Step, Verdict
 from gnopt.optimize.singular import SingularSystem
@@ -30,6 +30,9 @@ if TYPE_CHECKING:
 _RELUCTANCE = 10.0
 # Transtrum and Sethna's bound of 0.75 on 2‖a‖/‖v‖.
 _LARGEST_BEND = 0.375
+# That bound keeps parameters from running off. A step that changes none by more than this share may bend more.
+_MODEST_SHARE = 0.5
+_LARGEST_MODEST_BEND = 1.2
 # The second derivative along a step is measured over this share of it.
 _BEND_PROBE = 0.1
 # A bend within this many times the residual's errors is not measured well enough to follow.
@@ -129,7 +132,11 @@ class ResidualModel(LocalModel):
         # The second derivative along the step is 2·excess/probe², and the step gains half the acceleration.
         correction = self._against(excess, damping, self._moving) / _BEND_PROBE**2
         self.bend = Bend(2 * scaled_norm(self._scales, correction) / (length or math.nan), length)
-        return velocity + correction if self.bend.sharpness <= _LARGEST_BEND else None
+        if self.bend.sharpness <= _LARGEST_BEND:
+            return velocity + correction
+        if self.bend.sharpness <= _LARGEST_MODEST_BEND and is_modest(velocity, self.x, _MODEST_SHARE):
+            return velocity + correction
+        return None
 
     def moved(self, step: Array) -> Array:
         """A step that was cut at a bound lands exactly on it."""
