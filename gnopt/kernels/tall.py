@@ -98,6 +98,44 @@ def _fold(triangle: Array, block: Array, count: int, height: int) -> None:
                 block[j, i] += multiple * block[k, i]
 
 
+@kernel(fastmath=_ANY_ORDER, error_model="numpy")
+def reduce_excess(
+    J: Array, weights: Array, reduced: Array, r: Array, nearby: Array, probe: Array
+) -> tuple[Array, float]:
+    """Return [R | Qᵀe] and ‖e‖ for e = weights∘(nearby − r − J·probe), given a regular R in ``reduced``.
+
+    Qᵀe is taken as R⁻ᵀAᵀe. That squares the condition number, but needs no Q and no room for e.
+    """
+    count = len(probe)
+    result = np.zeros((count, count + 1))
+    excess = np.empty(min(_BLOCK_ROWS, len(r)))
+    squares = 0.0
+    for first in range(0, len(r), _BLOCK_ROWS):
+        height = min(_BLOCK_ROWS, len(r) - first)
+        for i in range(height):
+            excess[i] = nearby[np.uint64(first + i)] - r[np.uint64(first + i)]
+        for j in range(count):
+            for i in range(height):
+                excess[i] -= J[np.uint64(first + i), j] * probe[j]
+        for i in range(height):
+            weight = weights[np.uint64(first + i)] if len(weights) else 1.0
+            squares += (weight * excess[i]) ** 2
+            excess[i] *= weight**2
+        for j in range(count):
+            total = 0.0
+            for i in range(height):
+                total += J[np.uint64(first + i), j] * excess[i]
+            result[j, count] += total
+
+    for j in range(count):
+        for k in range(j):
+            result[k, j] = reduced[k, j]
+            result[j, count] -= reduced[k, j] * result[k, count]
+        result[j, j] = reduced[j, j]
+        result[j, count] /= reduced[j, j]
+    return result, math.sqrt(squares)
+
+
 @kernel(error_model="numpy")
 def damped_step(reduced: Array, scales: Array, damping: float) -> Array:
     """Return the v that minimises ‖c + Rv‖² + λ‖scales∘v‖², for a regular [R | c] from ``reduce_rows``."""
@@ -178,6 +216,15 @@ def _compensated(total: float, lost: float, term: float) -> tuple[float, float]:
     if math.isinf(new_total):
         return new_total, 0.0
     return new_total, term - (new_total - total)
+
+
+@kernel(fastmath=_ANY_ORDER, _nrt=False)
+def inner_product(first: Array, second: Array) -> float:
+    """Return first·second without BLAS, whose threads would wake for a long one, and then spin."""
+    total = 0.0
+    for i in range(len(first)):
+        total += first[i] * second[i]
+    return total
 
 
 @kernel(_nrt=False)

@@ -28,6 +28,8 @@ Status = Literal["converged", "stalled", "max_iterations"]
 _LEAST_DAMPING = 1e-45
 # A descent is stuck after this many accepted steps in a row that lower neither the objective nor the slope.
 _IDLE_STEPS = 8
+# Below this slope a step promises 10⁻¹⁰ of the objective, and one search that fails shows that it is stuck.
+_ROUGH_SLOPE = 1e-5
 # Rejections multiply the damping by 2, 4, 8 and so on, so this many raise it by 10⁶³.
 _ATTEMPTS = 20
 # A step is taken if it delivers this share of the decrease that was predicted.
@@ -127,6 +129,8 @@ def minimize(
                 continue
 
             _record_progress(state, model, move.model, move.is_within_noise)
+            if state.idle_steps and _has_met_roughness(model, move):
+                state.idle_steps = _IDLE_STEPS
             model = move.model
             seconds = time.perf_counter() - start_time
             history.append(Iteration(number, model.value, model.slope, move.damping, move.rejected, seconds))
@@ -181,6 +185,12 @@ def _damping_factor(model: LocalModel, decrease: float, predicted: float, was_re
         # The gain ratio is only rounding. A step this small may be so just because the damping is large.
         return 1 if was_rejected else _CUT_WITHIN_NOISE
     return model.damping_factor(min(decrease / predicted, 1), was_rejected)
+
+
+def _has_met_roughness(model: LocalModel, move: _Move) -> bool:
+    """Return whether steps of every length failed right at a minimum, as on a rough function."""
+    has_tried_all = move.is_within_noise and move.rejected >= _IDLE_STEPS and move.damping > model.curvature
+    return has_tried_all and model.slope < _ROUGH_SLOPE
 
 
 def _record_progress(state: State, old: LocalModel, new: LocalModel, is_within_noise: bool) -> None:

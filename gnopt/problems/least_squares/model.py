@@ -8,14 +8,15 @@ Levenberg-Marquardt algorithm for nonlinear least-squares minimization", 2012.
 
 import math
 from abc import abstractmethod
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from gnopt.backend import Array
-from gnopt.kernels.fitting import faint_leaps, is_modest, moved_within, raised_scales, scaled_norm, unblocked
-from gnopt.kernels.tall import all_finite, sum_of_squares
+from gnopt.kernels.fitting import faint_leaps, moved_within, raised_scales, scaled_norm, unblocked
+from gnopt.kernels.tall import inner_product, sum_of_squares
 from gnopt.optimize.problem import LocalModel, Step, Verdict
 from gnopt.optimize.singular import SingularSystem
 from gnopt.problems.least_squares.jacobians import Point
@@ -30,9 +31,6 @@ if TYPE_CHECKING:
 _RELUCTANCE = 10.0
 # Transtrum and Sethna's bound of 0.75 on 2‖a‖/‖v‖.
 _LARGEST_BEND = 0.375
-# That bound keeps parameters from running off. A step that changes none by more than this share may bend more.
-_MODEST_SHARE = 0.5
-_LARGEST_MODEST_BEND = 1.2
 # The second derivative along a step is measured over this share of it.
 _BEND_PROBE = 0.1
 # A bend within this many times the residual's errors is not measured well enough to follow.
@@ -119,22 +117,17 @@ class ResidualModel(LocalModel):
     def bent(self, velocity: Array, damping: float) -> Array | None:
         length = scaled_norm(self._scales, velocity)
         probe = _BEND_PROBE * velocity
-        # The change in b that is not linear in the probe, made in place since it may be long.
-        excess = self.problem.residual.tried(self.moved(probe)) - self.point.r
-        if not self.problem.is_unweighted:
-            excess *= self.point.weights
-        excess -= self.A.apply(probe)
-        if not all_finite(excess):
+        nearby = self.problem.residual.tried(self.moved(probe))
+        excess, remedy = self._excess(nearby, probe, damping)
+        if not excess < math.inf:
             return None
-        if math.sqrt(sum_of_squares(excess)) <= _BEND_MARGIN * (self.residual_rounding + self.roughness):
+        if excess <= _BEND_MARGIN * (self.residual_rounding + self.roughness):
             self.bend = Bend(0.0, length)
             return velocity
         # The second derivative along the step is 2·excess/probe², and the step gains half the acceleration.
-        correction = self._against(excess, damping, self._moving) / _BEND_PROBE**2
+        correction = remedy() / _BEND_PROBE**2
         self.bend = Bend(2 * scaled_norm(self._scales, correction) / (length or math.nan), length)
-        if self.bend.sharpness <= _LARGEST_BEND:
-            return velocity + correction
-        if self.bend.sharpness <= _LARGEST_MODEST_BEND and is_modest(velocity, self.x, _MODEST_SHARE):
+        if self.bend.sharpness <= _LARGEST_BEND or self._may_bend_further(velocity):
             return velocity + correction
         return None
 
@@ -198,7 +191,15 @@ class ResidualModel(LocalModel):
 
     def _predicted_decrease(self, velocity: Array) -> float:
         change = self.A.apply(velocity)
-        return -float(change @ (self.b + change / 2))
+        return -inner_product(change, self.b) - sum_of_squares(change) / 2
+
+    def _excess(self, nearby: Array, probe: Array, damping: float) -> tuple[float, Callable[[], Array]]:
+        """Return the norm of the change in b that is not linear in the probe, and the step against it."""
+        excess = self.point.weights * (nearby - self.point.r) - self.A.apply(probe)
+        return math.sqrt(sum_of_squares(excess)), lambda: self._against(excess, damping, self._moving)
+
+    def _may_bend_further(self, velocity: Array) -> bool:
+        return False
 
     def _restrain_leaps(self, velocity: Array, damping: float) -> bool:
         """Once the leap of a nearly dead parameter is rejected, damp it alone, so that the others move."""

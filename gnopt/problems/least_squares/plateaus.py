@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gnopt.backend import Array
+from gnopt.kernels.tall import sum_of_squares
 from gnopt.problems.least_squares.scales import or_one
 
 if TYPE_CHECKING:
@@ -165,7 +166,7 @@ def _are_only_near_zero(model: "ResidualModel", is_faint: Array) -> bool:
     step = is_faint * shares * effect / or_one(model.norms)
     for signed_step in (step, -step):
         change = model.point.weights * (model.problem.residual.probed(model.x + signed_step) - model.point.r)
-        if not np.linalg.norm(change - model.A.apply(signed_step)) <= _NONLINEAR_SHARE * effect:
+        if not sum_of_squares(change - model.A.apply(signed_step)) ** 0.5 <= _NONLINEAR_SHARE * effect:
             return False
     return True
 

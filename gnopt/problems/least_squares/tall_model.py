@@ -11,20 +11,21 @@ whenever a step is rejected or steepens the slope.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from gnopt.backend import Array, batches
-from gnopt.kernels.fitting import scaled_norm
+from gnopt.kernels.fitting import is_modest, scaled_norm
 from gnopt.kernels.secant import secant_step, updated_secant
-from gnopt.kernels.tall import conditioning, damped_step, predicted_decrease, reduce_rows
+from gnopt.kernels.tall import conditioning, damped_step, predicted_decrease, reduce_excess, reduce_rows
 from gnopt.matrices.explicit_jacobians import DenseJacobian, ExplicitJacobian
 from gnopt.optimize.problem import Step
 from gnopt.problems.least_squares.dense_model import DenseModel
 from gnopt.problems.least_squares.model import FAINT, Measures, ResidualModel
 from gnopt.threads import threaded_map
 
-# With more columns, LAPACK's blocked SVD of A is as quick as the kernel's two unblocked QRs for a bent step.
+# With more columns, LAPACK's blocked SVD of A is as quick as the kernel's unblocked QR.
 _MOST_COLUMNS = 100
 # Runs of this many rows are reduced apart, which shares them among threads and keeps long sums accurate.
 _RUN_ROWS = 1 << 14
@@ -46,6 +47,12 @@ _NEAR_SLOPE = 0.3
 # After a step that bent by less than this, the damping falls by this factor. Deep cuts after less straight
 # steps, or after a rejection, saved nothing on curve fits and cost iterations on NIST's problems.
 _STRAIGHT = 1e-6
+# The usual bound on a bend keeps parameters from running off. It is raised to the first of these for a step
+# that changes none by more than the second share, from so many first points, if they are well conditioned.
+# That saves about an iteration in seven. Raising it at all points made fits from far starts less sure.
+_LARGEST_MODEST_BEND = 1.2
+_MODEST_SHARE = 0.5
+_FIRST_POINTS = 4
 _NO_WEIGHTS = np.empty(0)
 
 
@@ -97,6 +104,10 @@ class TallJacobian:
     def reduced_with(self, vector: Array) -> Array:
         """Return ``reduced`` for another b. Q is found anew, since keeping it takes as much room as J."""
         return self._reduced(vector)[0]
+
+    def reduced_excess(self, r: Array, nearby: Array, probe: Array) -> tuple[Array, float]:
+        """Return ``reduced`` for b = weights∘(nearby − r) − A·probe, and ‖b‖. R must be well conditioned."""
+        return reduce_excess(self._J, self._weights, self.reduced, r, nearby, probe)
 
     def _reduced(self, b: Array) -> tuple[Array, float, float]:
         rows, count = self.shape
@@ -205,6 +216,11 @@ class TallModel(DenseModel):
         share = scaled_norm(self._scales, velocity) / self.bend.length
         return share <= _SHORTER and share * self.bend.sharpness <= _LEAST_BEND
 
+    def _may_bend_further(self, velocity: Array) -> bool:
+        if self.trail.points > _FIRST_POINTS or not self._is_well_conditioned:
+            return False
+        return self.bend.sharpness <= _LARGEST_MODEST_BEND and is_modest(velocity, self.x, _MODEST_SHARE)
+
     def _stays_within_bounds(self, velocity: Array) -> bool:
         residual = self.problem.residual
         return not residual.is_bounded or bool((self.moved(velocity) == self.x + velocity).all())
@@ -213,6 +229,12 @@ class TallModel(DenseModel):
         if self._is_well_conditioned and free is self.free:
             return damped_step(self._reduced_with(residual), self._scales, damping)
         return super()._against(residual, damping, free)
+
+    def _excess(self, nearby: Array, probe: Array, damping: float) -> tuple[float, Callable[[], Array]]:
+        if not self._is_well_conditioned or self._moving is not self.free:
+            return super()._excess(nearby, probe, damping)
+        reduced, excess = self.A.reduced_excess(self.point.r, nearby, probe)
+        return excess, lambda: damped_step(reduced, self._scales, damping)
 
     def _predicted_decrease(self, velocity: Array) -> float:
         return predicted_decrease(self.A.reduced, velocity)

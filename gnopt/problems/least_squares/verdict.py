@@ -26,6 +26,7 @@ import numpy as np
 from gnopt.kernels.fitting import has_shrunk
 from gnopt.optimize.problem import Verdict
 from gnopt.problems.least_squares.plateaus import is_on_a_plateau, lost_directions, lower_point
+from gnopt.problems.least_squares.scales import or_one
 from gnopt.problems.least_squares.tolerances import curves_upward
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ _SHRUNK_TO_ORIGIN = 1e-32
 _MOSTLY_REDUCIBLE = 0.9
 # Near a root at the origin, r is about J·x, so ‖b‖ is within this factor of the size of those terms.
 _ORIGIN_MARGIN = 10
+# A parameter that has grown by this factor since the start may be running off to infinity.
+_RUN_OFF = 1e3
 # A minimum that is missed by less than this share of a standard error is as good as found.
 _SHARE_OF_STANDARD_ERROR = 0.05
 # A random error seldom exceeds this many times its typical size.
@@ -87,7 +90,8 @@ def _judge_within(model: "ResidualModel", tol: float, stuck: bool) -> Verdict | 
     # At a singular root, differences lose sight of the slope before the residual reaches rounding.
     # This ratio is 1 for an exact J.
     loss_of_accuracy = model.problem.jacobians.rounding / model.problem.residual.rounding
-    if model.size <= _ROUNDING_MARGIN * model.residual_rounding * loss_of_accuracy:
+    is_near_zero = model.size <= _ROUNDING_MARGIN * model.residual_rounding * loss_of_accuracy
+    if is_near_zero and not _has_run_off(model):
         return Verdict(True, "the residual is zero to the accuracy of the Jacobian")
     if is_on_a_plateau(model):
         return Verdict(False, PLATEAU)
@@ -99,6 +103,11 @@ def _is_a_root(model: "ResidualModel") -> bool:
     if model.slope > _MOSTLY_REDUCIBLE and has_shrunk(model.x, model.trail.start, _SHRUNK_TO_ORIGIN):
         return bool(model.size <= _ORIGIN_MARGIN * np.linalg.norm(model.norms * model.x))
     return model.size <= model.residual_rounding
+
+
+def _has_run_off(model: "ResidualModel") -> bool:
+    """Rounding grows with x, so that far along a valley to infinity any residual would pass for zero."""
+    return bool((abs(model.x) > _RUN_OFF * or_one(abs(model.trail.start))).any())
 
 
 def _why_no_step_could_help(model: "ResidualModel") -> str | None:
