@@ -1,5 +1,6 @@
 """Each row's derivative by a matrix of weights: a sum of outer products, one for each sample and use."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +40,7 @@ def as_bias(columns: Array, owners: Array, values: Array) -> tuple[int, OuterPro
 
 def add_outer_products(target: Array, uses: list[OuterProducts]) -> None:
     """Add each product, flattened, to ``target[owner]``."""
-    owners, left, right = (np.concatenate(part) for part in zip(*uses, strict=True))
+    owners, left, right = map(_joined, zip(*uses, strict=True))
     by_owner = np.argsort(owners, kind="stable")
     counts = np.bincount(owners)
     firsts = np.cumsum(counts) - counts
@@ -51,10 +52,16 @@ def add_outer_products(target: Array, uses: list[OuterProducts]) -> None:
         for run in batches(len(alike), max(1, _ENTRIES_AT_ONCE // target.shape[1])):
             rows = alike[run]
             members = by_owner[firsts[rows, None] + np.arange(count)]
-            sums = _stacked_product(left[members].swapaxes(1, 2), right[members])
+            sums = _stacked_product(left.take(members, 0).swapaxes(1, 2), right.take(members, 0))
             if not np.iscomplexobj(target):
                 sums = sums.real
             target[quick_index(rows)] += sums.reshape(len(rows), -1)
+
+
+def _joined(parts: Sequence[Array]) -> Array:
+    """Concatenate in row-major order, from which rows are quick to take."""
+    shape = (sum(map(len, parts)), *parts[0].shape[1:])
+    return np.concatenate(parts, out=np.empty(shape, np.result_type(*{part.dtype for part in parts})))
 
 
 def _stacked_product(a: Array, b: Array) -> Array:
