@@ -9,6 +9,7 @@ import numpy as np
 
 from gnopt.autodiff.directional import Trace, directional_derivative, sure_trace
 from gnopt.backend import Array, read_only
+from gnopt.threads import serial_blas_if_small
 
 if TYPE_CHECKING:
     from gnopt.nn.network import Network
@@ -25,15 +26,11 @@ _DIRECTIONS: WeakValueDictionary[tuple[Any, ...], Array] = WeakValueDictionary()
 
 def by_features(network: "Network", x: Array, features: Sequence[int]) -> Array:
     """Return the outputs' derivative by each of these columns of x in turn."""
-    traced = _recalled_pass(network, x) or sure_trace(network, x)
-    # gnopt's own layers never change, whereas a user's may have settings that do.
-    if traced is not None and type(x) is np.ndarray and not network.has_own_code():
-        entries = sum(math.prod(operation.shape) for operation in traced.graph.operations)
-        if entries <= _MOST_KEPT_ENTRIES:
-            _LATEST_PASSES[network] = (network.parameters, traced)
     # In a fixed order, the derivatives of one residual share as many of their steps as they can.
     directions = [_along_feature(x, feature) for feature in sorted(features)]
-    return directional_derivative(network, x, traced, directions)
+    with serial_blas_if_small(len(x) * network.layout.size):
+        traced = _recalled_pass(network, x) or _new_pass(network, x)
+        return directional_derivative(network, x, traced, directions)
 
 
 def recalled_outputs(network: "Network", x: Array) -> Array | None:
@@ -44,8 +41,22 @@ def recalled_outputs(network: "Network", x: Array) -> Array | None:
     return np.copy(traced.values[traced.graph.outputs[0]])
 
 
+def _new_pass(network: "Network", x: Array) -> Trace | None:
+    traced = sure_trace(network, x)
+    if traced is not None and _can_be_kept(network, x):
+        entries = sum(math.prod(operation.shape) for operation in traced.graph.operations)
+        if entries <= _MOST_KEPT_ENTRIES:
+            _LATEST_PASSES[network] = (network.parameters, traced)
+    return traced
+
+
+def _can_be_kept(network: "Network", x: Array) -> bool:
+    """gnopt's own layers never change, whereas a user's may have settings that do."""
+    return type(x) is np.ndarray and not network.has_own_code()
+
+
 def _recalled_pass(network: "Network", x: Array) -> Trace | None:
-    if type(x) is not np.ndarray or network.has_own_code() or network not in _LATEST_PASSES:
+    if not _can_be_kept(network, x) or network not in _LATEST_PASSES:
         return None
     parameters, traced = _LATEST_PASSES[network]
     if parameters is network.parameters and np.array_equal(traced.values[traced.graph.inputs[0]], x):

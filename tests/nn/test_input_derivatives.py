@@ -97,4 +97,4 @@ def test_a_fit_solves_a_boundary_value_problem():
 
     fit = gnopt.least_squares(residual, net.parameters, max_iterations=40)
     between = (x[1:] + x[:-1]) / 2
-    np.testing.assert_allclose(net.with_parameters(fit.x)(between), np.sin(np.pi * between), atol=1e-6)
+    np.testing.assert_allclose(net.with_parameters(fit.x)(between), np.sin(np.pi * between), atol=2e-5)

@@ -16,7 +16,7 @@ def known_matrix(shape, values):
 
 
 def unscaled_system(A):
-    return GramSystem(A, np.ones(A.shape[1]), (A**2).sum())
+    return GramSystem(A, np.ones(A.shape[1]), np.linalg.norm(A, axis=0))
 
 
 @pytest.mark.parametrize("shape", [*SHAPES, (400, 450), (450, 400)])
@@ -26,7 +26,7 @@ def test_steps_are_accurate_at_every_damping(shape, size):
     A, left, right = known_matrix(shape, values)
     rng = np.random.default_rng(1)
     scales = 10 ** rng.uniform(-5, 5, shape[1])
-    system = GramSystem(A * scales, scales, (A**2).sum())
+    system = GramSystem(A * scales, scales, np.linalg.norm(A * scales, axis=0))
     # Rising again at the end, as after a rejected step.
     for damping in [*np.logspace(5, -22, 28), 1e-18, 1e-3]:
         b = rng.normal(size=shape[0])

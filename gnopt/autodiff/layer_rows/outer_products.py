@@ -33,9 +33,9 @@ def as_bias(columns: Array, owners: Array, values: Array) -> tuple[int, OuterPro
     if columns.shape[0] > 1:  # The samples are in its columns.
         columns, owners, values = columns.T, owners.T, values.T
     samples, units = values.shape
-    if columns.shape != (1, units) or owners.shape != (samples, 1) or not (run := as_run(columns)):
+    if columns.shape != (1, units) or (owners != owners[:, :1]).any() or not (run := as_run(columns)):
         return None
-    return run.start, OuterProducts(owners[:, 0], np.ones((samples, 1)), values)
+    return run.start, OuterProducts(np.broadcast_to(owners[:, 0], samples), np.ones((samples, 1)), values)
 
 
 def add_outer_products(target: Array, uses: list[OuterProducts]) -> None:
@@ -56,6 +56,13 @@ def add_outer_products(target: Array, uses: list[OuterProducts]) -> None:
             if not np.iscomplexobj(target):
                 sums = sums.real
             target[quick_index(rows)] += sums.reshape(len(rows), -1)
+
+
+def add_product(target: Array, rows: Array, a: Array, b: Array) -> None:
+    """Add a·b to these rising rows of the target."""
+    # A piece with fewer rows than b has would spend its time on reading b.
+    for run in batches(len(rows), max(len(b), _ENTRIES_AT_ONCE // target.shape[1])):
+        target[quick_index(rows[run])] += _stacked_product(a[run], b)
 
 
 def _joined(parts: Sequence[Array]) -> Array:

@@ -6,7 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gnopt.autodiff.layer_rows.outer_products import OuterProducts, add_outer_products, as_bias, quick_index
+from gnopt.autodiff.layer_rows.outer_products import (
+    OuterProducts,
+    add_outer_products,
+    add_product,
+    as_bias,
+    quick_index,
+)
 from gnopt.autodiff.layer_rows.passes import Pass, Passes, compact, split_along, split_by_source
 from gnopt.autodiff.layer_rows.weights import as_run, before_broadcast, flat_indices, selections, size_of
 from gnopt.autodiff.linear import LinearMap
@@ -27,6 +33,7 @@ from gnopt.autodiff.primitives.structure import (
 )
 from gnopt.backend import Array
 from gnopt.checks import require_memory
+from gnopt.threads import serial_blas_if_small
 
 _ENTRYWISE = {cast, real, imag, conjugate}
 _MOVING = {reshape, permute, extract, assemble, total, scatter}
@@ -197,7 +204,9 @@ class _Sweep:
             # The transpose sums over the columns for a left operand, and over the rows for a right one.
             parts = split_along(whole, axis=-1 - position)
         if parts is not None:
-            self._send_parts(slot, position, parts)
+            depth = self._operations[operand].shape[-1 - position]
+            with serial_blas_if_small(whole.values.size * depth):
+                self._send_parts(slot, position, parts)
         elif is_short_stack:
             self._send_products(slot, position, weight, whole)
         else:
@@ -299,7 +308,7 @@ class _Sweep:
             self._require_room(entries / 4)
             inner = _Sweep(self._linear, slot, self._nesting + 1).jacobian()
             for block in blocks:
-                self._J[quick_index(block.rows)] += np.dot(block.values.reshape(len(block.rows), -1), inner)
+                add_product(self._J, block.rows, block.values.reshape(len(block.rows), -1), inner)
             return
         for position, _ in self._tangent_operands(slot):
             for block in blocks:

@@ -31,13 +31,18 @@ _LARGEST_SHARE = 0.55
 
 
 class LowRankGram:
-    """``factor`` is F, with the pivot of each row in ``pivots``, and ``remainder`` is the trace of E."""
+    """``factor`` is F, with the pivot of each row in ``pivots``, and ``remainder`` is the trace of E.
 
-    def __init__(self, B: Array) -> None:
-        self._B = B
-        self._diagonal = np.einsum("ij,ij->i", B, B)
-        self._most_rows = int(_LARGEST_SHARE * len(B))
-        self._rows = np.empty((self._most_rows + _CANDIDATES, len(B)))
+    B is diag(row_factors)·M·diag(column_factors), which is never formed. ``diagonal`` is that of G.
+    """
+
+    def __init__(self, M: Array, row_factors: Array, column_factors: Array, diagonal: Array) -> None:
+        self._M = M
+        self._row_factors = row_factors
+        self._column_factors = column_factors
+        self._diagonal = diagonal
+        self._most_rows = int(_LARGEST_SHARE * len(M))
+        self._rows = np.empty((self._most_rows + _CANDIDATES, len(M)))
         self._rng = np.random.default_rng(0)
         self.pivots = np.empty(0)
         self.remainder = float(self._diagonal.sum())
@@ -67,21 +72,22 @@ class LowRankGram:
 
     def _add_rows(self) -> int:
         """Take one round of pivots, and return how many."""
-        B = self._B
         F = self.factor
         if len(F) > self._most_rows:
             return 0
         # The largest of weight/exponential are a weighted sample without replacement.
-        priorities = self._diagonal / self._rng.exponential(size=len(B))
+        priorities = self._diagonal / self._rng.exponential(size=len(self._M))
         candidates = np.argsort(priorities)[-_CANDIDATES:]
-        drawn = B[candidates]
+        drawn = self._M[candidates] * self._column_factors
+        drawn *= self._row_factors[candidates, None]
         known = F[:, candidates].T
         block = drawn @ drawn.T - known @ known.T
         kept, triangle = pivoted_factor(block, _LEAST_PIVOT * abs(block.diagonal()).max())
         if not len(kept):
             return 0
 
-        rows_of_e = drawn[kept] @ B.T - known[kept] @ F
+        rows_of_g = (drawn[kept] * self._column_factors) @ self._M.T * self._row_factors
+        rows_of_e = rows_of_g - known[kept] @ F
         with serial_blas():
             rows = blas.dtrsm(1, triangle, rows_of_e.T, side=1, lower=True, trans_a=True, overwrite_b=True).T
         self._rows[len(F) : len(F) + len(rows)] = rows

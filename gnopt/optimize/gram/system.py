@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.linalg import norm
 
-from gnopt.backend import Array
+from gnopt.backend import Array, batches
 from gnopt.optimize.gram.cholesky import damped_factor, pivoted_factor, solved
 from gnopt.optimize.gram.low_rank import LowRankGram
 from gnopt.optimize.gram.orthogonal import OrthogonalSystem
@@ -31,6 +31,9 @@ _ERROR_MARGIN = 10
 _MOST_REFINEMENTS = 12
 """Each takes two products with A, and this many cost a third of a QR factorisation."""
 
+_CACHED_ENTRIES = 1 << 15
+"""A temporary array of this size stays in a core's cache."""
+
 # These are shares of ‖A‖², in the Frobenius norm: a bound on the errors that rounding gives to G and to its
 # factors, and the least λ at which each way has been seen to work.
 _ROUNDING = 2e-15
@@ -52,19 +55,20 @@ class _Inverse(NamedTuple):
 
 
 class GramSystem:
-    """Steps for the matrix A with each column divided by its scale, whose ‖·‖² is ``squared_norm``.
+    """Steps for the matrix A with each column divided by its scale. ``norms`` are those of A's columns.
 
     ``has_low_rank`` says whether a partial factor is worth trying, and turns False once one has failed.
     """
 
-    def __init__(self, A: Array, scales: Array, squared_norm: float, has_low_rank: bool = True) -> None:
+    def __init__(self, A: Array, scales: Array, norms: Array, has_low_rank: bool = True) -> None:
         self.has_low_rank = has_low_rank and min(A.shape) >= _LEAST_ORDER_FOR_LOW_RANK
         self._unscaled = A
         self._factors = 1 / scales
         self._is_wide = A.shape[0] < A.shape[1]
-        self._squared_norm = squared_norm
-        self._rounding = _ROUNDING * squared_norm
-        self._highest_failure = _LEAST_FOR_CHOLESKY * squared_norm
+        self._scaled_norms = norms / scales
+        self._squared_norm = float(self._scaled_norms @ self._scaled_norms)
+        self._rounding = _ROUNDING * self._squared_norm
+        self._highest_failure = _LEAST_FOR_CHOLESKY * self._squared_norm
         # The last is kept, since a step's bend needs it again.
         self._inverse: _Inverse | None = None
 
@@ -164,7 +168,14 @@ class GramSystem:
 
     @cached_property
     def _low_rank(self) -> LowRankGram:
-        return LowRankGram(self._scaled() if self._is_wide else self._scaled().T)
+        A = self._unscaled
+        ones = np.ones(len(A))
+        if not self._is_wide:
+            return LowRankGram(A.T, self._factors, ones, self._scaled_norms**2)
+        squared_factors = self._factors**2
+        runs = batches(len(A), max(1, _CACHED_ENTRIES // A.shape[1]))
+        diagonal = np.concatenate([A[run] ** 2 @ squared_factors for run in runs])
+        return LowRankGram(A, ones, self._factors, diagonal)
 
     @cached_property
     def _gram(self) -> Array:

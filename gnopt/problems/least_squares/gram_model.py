@@ -59,6 +59,4 @@ class GramModel(DenseModel):
 
     def _new_system(self, free: Array) -> Any:
         A = self.A.values if free.all() else self.A.values[:, free]
-        scales = self._scales[free]
-        squared_norm = float(norm(self.norms[free] / scales)) ** 2
-        return GramSystem(A, scales, squared_norm, self._has_low_rank)
+        return GramSystem(A, self._scales[free], self.norms[free], self._has_low_rank)
