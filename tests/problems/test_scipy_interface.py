@@ -15,7 +15,7 @@ from scipy.optimize import OptimizeWarning
 
 import gnopt
 from gnopt import least_squares
-from tests.problems.hard_fits import brown_dennis, broyden_tridiagonal
+from tests.problems.hard_fits import brown_dennis, broyden_tridiagonal, wood
 
 T = np.linspace(0, 4, 40)
 Y = 3 * np.exp(-1.3 * T) + 0.5 + np.random.default_rng(0).normal(0, 0.02, 40)
@@ -109,6 +109,13 @@ def test_a_loose_tolerance_ends_sooner_but_near_the_minimum(name):
     assert loose.success
     assert len(loose.history) < len(full.history)
     assert loose.cost == pytest.approx(full.cost, rel=1e-3)
+
+
+@pytest.mark.parametrize("copies", [1, 10])
+@pytest.mark.parametrize("factor", [1, 100])
+def test_a_loose_tolerance_does_not_end_beside_a_saddle(copies, factor):
+    start = factor * np.repeat([[-3], [-1], [-3], [-1]], copies, axis=1)
+    assert least_squares(wood, start, ftol=1e-4).cost < 1e-20
 
 
 def test_tight_tolerances_lose_no_accuracy():
