@@ -145,6 +145,7 @@ def test_no_convergence_is_a_runtime_error_that_keeps_the_fit():
         ({"bounds": (0, 5), "method": "lm"}, "takes no bounds"),
         ({"sigma": SIGMA[1:]}, "sigma has shape"),
         ({"sigma": X}, "sigma is 0.0"),
+        ({"sigma": np.ma.masked_greater(SIGMA, 0.1)}, "sigma is nan"),
         ({"sigma": -CORRELATED}, "positive definite"),
         ({"args": (1,)}, "no keyword 'args'"),
     ],

@@ -144,6 +144,8 @@ def _checked_sigma(sigma: Any, y: Array) -> Array | None:
     """Return a vector with the deviation of each point, or their covariance matrix, or None."""
     if sigma is None:
         return None
+    if np.ma.is_masked(sigma):  # NaN is refused, unless its point is left out.
+        sigma = sigma.astype(np.float64).filled(np.nan)
     sigma = _floats(sigma, "sigma")
     if sigma.size == 1:
         return np.full(y.size, sigma.item())
