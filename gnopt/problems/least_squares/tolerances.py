@@ -5,8 +5,8 @@ or over a plateau has all three. Here each of them only loosens ``tol``, the sha
 Gauss-Newton step may still remove. So the fit must be near a minimum, and pass every other check.
 
 A descent also slows down beside a saddle, as on Wood's function, where a step gains 10⁻⁷ of a cost that
-later falls to zero. So a loose tolerance needs a sign of a minimum as well. With few parameters, the cost
-must curve upward along J's weakest directions. With many, the decreases must have kept shrinking.
+later falls to zero. So a loose tolerance needs a sign of a minimum as well. Where J has an SVD, the cost
+must curve upward along its weakest directions. With many parameters, the decreases must have kept shrinking.
 """
 
 import math
@@ -30,9 +30,9 @@ _SCIPY_DEFAULT = 1.5e-8
 _LOOSEST_TOL = 0.01
 # and may move the parameters by only this share of their standard errors, in the root mean square.
 _SHARE_OF_STANDARD_ERROR = 0.1
-# Each probed direction costs an evaluation, and among more parameters a few directions show too little.
+# Each probed direction costs an evaluation. Among more than a few parameters, two show too little alone.
 _PROBED_DIRECTIONS = 2
-_MOST_PROBED_PARAMETERS = 20
+_FEW_PARAMETERS = 20
 # The true curvature must be this share of the model's. The decrease that is left is then at most doubled.
 _LEAST_CURVATURE = 0.5
 # Beside Wood's saddle, the third small decrease in a row is the first that grows.
@@ -68,7 +68,7 @@ class Tolerances:
 
     def loosened(self, x: Array, gradient: Array, rows: int) -> float:
         """Return the ``tol`` that suffices at x, or zero if SciPy's tolerances do not loosen it there."""
-        if len(x) > _MOST_PROBED_PARAMETERS and not self._is_settling():
+        if len(x) > _FEW_PARAMETERS and not self._is_settling():
             return 0.0
         # With noise σ ≈ ‖r‖/√m, a step of one standard error in each of n directions changes r by σ√n.
         loosest = min(_LOOSEST_TOL, _SHARE_OF_STANDARD_ERROR * math.sqrt(len(x) / rows))
@@ -97,7 +97,7 @@ def curves_upward(model: "ResidualModel") -> bool:
 
     The model leaves out Σ rᵢ∇²rᵢ, which can outweigh JᵀJ only where J is weak.
     """
-    if len(model.x) > _MOST_PROBED_PARAMETERS:
+    if not model.is_dense:  # There is no SVD to show those directions.
         return True
     system = model.normalized
     change = _LOOSEST_TOL * model.size
