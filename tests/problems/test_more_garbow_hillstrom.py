@@ -37,21 +37,16 @@ def fitted(name, factor, **options):
 
 
 @pytest.mark.parametrize(("name", "factor"), CASES)
-def test_a_success_is_a_minimum(name, factor):
+@pytest.mark.parametrize(
+    ("options", "rtol"),
+    [({}, 1e-5), ({"jac": "3-point"}, 1e-5), ({"ftol": 0.1, "xtol": 0.1, "gtol": 0.1}, 1e-3)],
+    ids=["traced", "differences", "loose"],
+)
+def test_a_success_is_a_minimum(name, factor, options, rtol):
     residual, _, minima = MORE_GARBOW_HILLSTROM[name]
-    fit = fitted(name, factor)
+    fit = fitted(name, factor, **options)
     if fit is not None and fit.success:
-        assert why_no_minimum(residual, fit.x, minima) is None
-    else:
-        assert (name, factor) in MAY_FAIL
-
-
-@pytest.mark.parametrize(("name", "factor"), CASES)
-def test_loose_tolerances_make_no_false_success(name, factor):
-    residual, _, minima = MORE_GARBOW_HILLSTROM[name]
-    fit = fitted(name, factor, ftol=0.1, xtol=0.1, gtol=0.1)
-    if fit is not None and fit.success:
-        assert why_no_minimum(residual, fit.x, minima, rtol=1e-3) is None
+        assert why_no_minimum(residual, fit.x, minima, rtol) is None
     else:
         assert (name, factor) in MAY_FAIL
 
