@@ -88,6 +88,15 @@ def test_the_fields_are_scipys(options):
         np.testing.assert_allclose(fit[field], expected[field], atol=1e-6, err_msg=field)
 
 
+def test_a_fit_reads_as_a_dict_but_stays_one_object():
+    fit = least_squares(decay, [1, 1, 1])
+    assert dict(fit)["cost"] == dict(fit.items())["cost"] == fit.get("cost") == fit.cost
+    assert "covariance" not in fit
+    assert np.array([fit, fit])[1] is fit
+    assert pd.DataFrame({"fit": [fit, fit]})["fit"][1] is fit
+    assert "converged" in str(pd.DataFrame({"fit": [fit, fit]}))
+
+
 def test_the_gradient_under_a_robust_loss_away_from_the_minimum():
     options = {"loss": "cauchy", "f_scale": 0.1}
     expected = scipy.optimize.least_squares(decay, [1, 2, 1], "cs", max_nfev=1, **options)

@@ -1,7 +1,7 @@
 """What ``least_squares`` returns."""
 
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -26,7 +26,7 @@ _SCIPY_FIELDS = (
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Mapping[str, Any]):
+class Fit:
     """``x`` is shaped like x0, and ``cost`` is ½‖r‖², or ½Σρ under a robust loss.
 
     ``derivatives`` is ``"traced"``, ``"supplied"`` or ``"finite differences"``. ``nfev`` and ``njev`` count
@@ -46,10 +46,6 @@ class Fit(Mapping[str, Any]):
     active_mask: Array
     _estimate: Estimate
     names: tuple[str, ...] = ()
-
-    # A mapping would compare its arrays, and have no hash.
-    __eq__ = object.__eq__
-    __hash__ = object.__hash__
 
     @property
     def success(self) -> bool:
@@ -107,19 +103,23 @@ class Fit(Mapping[str, Any]):
     def __repr__(self) -> str:
         return table(self)
 
+    # A whole Mapping has a length, and so would turn np.array(fits) into an array of keys.
     def __getitem__(self, key: str) -> Any:
-        if key not in self:
+        if key not in _SCIPY_FIELDS:
             raise KeyError(key)
         return getattr(self, key)
-
-    def __contains__(self, key: object) -> bool:
-        return key in _SCIPY_FIELDS
 
     def __iter__(self) -> Iterator[str]:
         return iter(_SCIPY_FIELDS)
 
-    def __len__(self) -> int:
-        return len(_SCIPY_FIELDS)
+    def keys(self) -> tuple[str, ...]:
+        return _SCIPY_FIELDS
+
+    def items(self) -> list[tuple[str, Any]]:
+        return [(key, self[key]) for key in self]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in _SCIPY_FIELDS else default
 
     @cached_property
     def _uncertainty(self) -> Uncertainty:
