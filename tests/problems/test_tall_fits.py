@@ -157,3 +157,15 @@ def test_offsets_near_zero_cost_the_verdict_little():
     fit = least_squares(lambda p: np.vander(t, 6) @ p - np.cos(3 * t), np.ones(6))
     assert (fit.success, abs(fit.x[::2]).max() < 1e-9) == (True, True)
     assert fit.nfev < 25
+
+
+@pytest.mark.parametrize("jac", [None, "3-point"])
+@pytest.mark.parametrize(("rows", "count"), [(20, 3), (50, 8)])
+def test_rounding_does_not_draw_a_fit_along_repeated_columns(rows, count, jac, rng):
+    for factor in [1, 3.3] * 4:
+        distinct = rng.standard_normal((rows, count))
+        design = np.c_[distinct, factor * distinct[:, :2]]
+        y = rng.standard_normal(rows)
+        fit = least_squares(lambda p, A, y: A @ p - y, np.ones(count + 2), jac, args=(design, y))
+        assert (fit.success, abs(fit.x).max() < 100) == (True, True)
+        assert fit.cost == pytest.approx(np.linalg.lstsq(distinct, y)[1][0] / 2, rel=1e-12)

@@ -117,7 +117,7 @@ class ResidualModel(LocalModel):
     def bent(self, velocity: Array, damping: float) -> Array | None:
         length = scaled_norm(self._scales, velocity)
         probe = _BEND_PROBE * velocity
-        nearby = self.problem.residual.tried(self.moved(probe))
+        nearby = self.problem.jacobians.estimated_residual(self.moved(probe))
         excess, remedy = self._excess(nearby, probe, damping)
         if not excess < math.inf:
             return None

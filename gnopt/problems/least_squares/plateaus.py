@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from gnopt.backend import Array
+from gnopt.kernels.fitting import scaled_norm
 from gnopt.kernels.tall import sum_of_squares
 from gnopt.problems.least_squares.scales import or_one
 
@@ -71,10 +72,16 @@ def lower_point(model: "ResidualModel") -> Array | None:
     for step in _exploring_steps(model):
         x = model.moved(step)
         value = model.problem.probed_value(x)
-        if value < lowest_value:
+        if value + _NO_CHANGE * _added_rounding(model, step) < lowest_value:
             lowest = x
             lowest_value = value
     return lowest
+
+
+def _added_rounding(model: "ResidualModel", step: Array) -> float:
+    """Return the cost's error after a step so long that its terms cancel, as in a null direction of J."""
+    error = model.problem.residual.rounding * scaled_norm(model.norms, step)
+    return error * (error + model.size / len(model.point.r) ** 0.5)
 
 
 def is_on_a_plateau(model: "ResidualModel") -> bool:

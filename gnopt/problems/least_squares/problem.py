@@ -133,7 +133,7 @@ class LeastSquares:
         return DenseModel(self, point, trail)
 
     def _weighted(self, x: Array, r: Array, J: ExplicitJacobian) -> Point:
-        weights = 1.0 if self.is_unweighted else np.sqrt(self.loss.weights(r))
+        weights: Any = 1.0 if self.is_unweighted else np.sqrt(self.loss.weights(r))
         if is_tall(J):
             A: Any = TallJacobian(J.values, weights, r, x, self.residual.rounding)
         else:

@@ -117,12 +117,13 @@ class TallJacobian:
 
         runs = list(batches(rows, _RUN_ROWS))
         parts = threaded_map(lambda run: reduce_rows(*arguments, run.start, run.stop), runs)
-        reduced, squared_errors, squared_products = (sum(sums) for sums in zip(*parts, strict=True))
-        stacked = np.vstack([part[0][:count] for part in parts])
+        arrays, squared_errors, squared_products = zip(*parts, strict=True)
+        stacked = np.vstack([array[:count] for array in arrays])
         triangles = np.asfortranarray(stacked[:, :count])
         merged = reduce_rows(triangles, _NO_WEIGHTS, stacked[:, count].copy(), self._x, 0.0, 0, len(stacked))
+        reduced = np.sum(arrays, axis=0)
         reduced[:count] = merged[0][:count]
-        return reduced, squared_errors, squared_products
+        return reduced, sum(squared_errors), sum(squared_products)
 
 
 class TallModel(DenseModel):
@@ -149,7 +150,7 @@ class TallModel(DenseModel):
     def least_damping_factor(self, was_rejected: bool) -> float:
         """Where the residual is linear, as for a polynomial, damping only delays the answer."""
         is_measured_here = self.bend is not self.trail.bend
-        if is_measured_here and self.bend.sharpness < _STRAIGHT and not was_rejected:
+        if is_measured_here and self.bend.sharpness < _STRAIGHT and not was_rejected and self._has_full_rank:
             return _STRAIGHT
         return super().least_damping_factor(was_rejected)
 
@@ -182,6 +183,14 @@ class TallModel(DenseModel):
         if not self._is_well_conditioned:
             return False
         return bool(conditioning(self.A.reduced, self.trail.peak_norms)[0] > self._least_clear_value)
+
+    @property
+    def _has_full_rank(self) -> bool:
+        """Otherwise only the damping keeps steps out of the directions that are mere rounding."""
+        if self._is_well_conditioned:
+            return True
+        system = self._system(self.free)
+        return self.rank(system) == len(system.values)
 
     def _measures(self) -> Measures:
         return self.A.measures
