@@ -73,7 +73,8 @@ def test_an_old_factor_serves_a_new_system_with_other_free_columns(monkeypatch):
 @pytest.mark.parametrize("name", ["scene", "plane mesh", "square mesh"])
 def test_a_changing_free_set_keeps_the_analysis(name, monkeypatch):
     analysed = []
-    monkeypatch.setattr(system, "NormalEquations", lambda A: analysed.append(A) or normal.NormalEquations(A))
+    analyse = system.NormalEquations
+    monkeypatch.setattr(system, "NormalEquations", lambda *args: analysed.append(args) or analyse(*args))
     A, _, b = example(name)
     solver = SparseSolver(A)
     for period in (3, 7):

@@ -30,6 +30,12 @@ _FULL_ENOUGH = 3
 _SMALL_WORK = 1e6
 """A dense factorisation that takes this little is over before a sparse one has found its order."""
 
+_SEARCH_WORK = 150
+"""For each entry, to make the graph, search it for a separator and order it as a band."""
+
+_DENSEST_ORDERED = 0.05
+"""A fuller triangle fills in anyway, and its minimum degree order takes as long as its dense factor."""
+
 _THREADED_WORK = 1e8
 _THREADED_WIDTH = 500
 """BLAS's threads pay from this work on, in a matrix or band this wide. Below, they spin and hinder ours."""
@@ -133,27 +139,28 @@ class SparseCholesky(Cholesky):
 
 
 def choice_of_cholesky(triangle: Sparse, most_bytes: float) -> Iterator[float | Cholesky]:
-    """Yield the least work that a factorisation may take, and then the quickest that fits, if any does.
+    """Yield the least work that a factorisation may take, and at last the quickest that fits, if any does.
 
-    The second can take long to find, and a caller who has the first may no longer want it.
+    Each takes longer to find than the one before, and a caller who has that may no longer want it.
     """
     order = triangle.shape[0]
     dense = DenseCholesky(triangle)
     candidates: list[Cholesky] = [dense]
     full_entries = _FULL_ENOUGH * triangle.nnz
-    is_settled = dense.work <= _SMALL_WORK or dense.entries / 2 <= full_entries
-    if order and order * (np.arange(order) - triangle.indices[triangle.indptr[:-1]]).max() <= full_entries:
+    bandwidth = (np.arange(order) - triangle.indices[triangle.indptr[:-1]]).max(initial=0)
+    if order and order * bandwidth <= full_entries:
         candidates.append(BandedCholesky(triangle, np.arange(order)))
-    elif not is_settled:
+    elif dense.work > _SMALL_WORK and dense.entries / 2 > full_entries:
+        yield _SEARCH_WORK * triangle.nnz
         graph = symmetrized(triangle)
         analysis = Analysis(graph)
         if order <= _SMALL_ORDER and triangle.nnz <= _SMALL_ENTRIES and analysis.is_plane:
             candidates = [SparseCholesky(triangle, np.diff(triangle.indptr))]
         elif analysis.guess.nbytes <= most_bytes:
-            yield analysis.separator**3 / 6 / _BAND_SPEED
+            yield max(analysis.separator**3 / 6 / _BAND_SPEED, _SEARCH_WORK * triangle.nnz)
             band = BandedCholesky(triangle, reverse_cuthill_mckee(graph, symmetric_mode=True))
             candidates.append(band)
-            if band.entries > full_entries:
+            if band.entries > full_entries and triangle.nnz < _DENSEST_ORDERED * dense.entries / 2:
                 candidates.append(SparseCholesky(triangle, Tree.of(analysis.triangle, most_bytes).counts))
 
     fitting = [each for each in candidates if each.entries * each.entry_bytes <= most_bytes]

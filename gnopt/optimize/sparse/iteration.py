@@ -23,13 +23,15 @@ _ROUNDING = 4 * np.finfo(float).eps
 class Task(NamedTuple):
     """A step has no ``pull``. With no b, the solution is (AᵀA + shifts)⁻¹·pull.
 
-    ``tolerance`` is the share of the objective's decrease that may be left.
+    ``tolerance`` is the share of the objective's decrease that may be left. ``error`` is the relative error
+    of A's entries, where that is above rounding.
     """
 
     b: Array
     pull: Array
     shifts: Array
     tolerance: float
+    error: float = 0.0
 
 
 class ConjugateGradients:
@@ -74,7 +76,7 @@ class ConjugateGradients:
         slope = dot(self._task.pull, direction) - dot(self._residual, change) - dot(self.v, shifted)
         # Rounding leaves a slope even in A's null space, where a step would be without bound.
         residual_norm = length(self._residual)
-        slope_rounding = _ROUNDING * residual_norm * length(self._norms * direction)
+        slope_rounding = max(_ROUNDING, self._task.error) * residual_norm * length(self._norms * direction)
         if not slope > slope_rounding or residual_norm < self._least_residual:
             return True
 

@@ -8,13 +8,14 @@ import numpy as np
 import scipy.sparse
 
 from gnopt.backend import Array, Sparse
+from gnopt.errors import InputError
 from gnopt.memory import memory_share
 from gnopt.optimize.sparse.cholesky import BandedCholesky, Cholesky, choice_of_cholesky
 from gnopt.optimize.sparse.gram import Gram
 from gnopt.optimize.sparse.patterns import block_diagonal, places_of
 from gnopt.optimize.sparse.schur import SchurReduction, reduction_for
 
-LEAST_SHIFT = 1e-14
+_LEAST_SHIFT = 1e-14
 """As a share of its diagonal entry, a smaller shift would be lost in the rounding of AᵀA."""
 
 _SHIFT_GROWTH = 30
@@ -36,9 +37,10 @@ class NormalEquations:
 
     ``pivots`` are those of that factor, and ``is_whole`` is False if it is only of the reduced matrix's
     blocks. ``whole`` is the factorisation of all of it, once ``works`` has found one that fits.
+    ``error`` is the relative error of A's entries.
     """
 
-    def __init__(self, A: Sparse) -> None:
+    def __init__(self, A: Sparse, error: float) -> None:
         places = places_of(A)
         is_long = _long_rows(A)
         self.left_out = np.flatnonzero(is_long)
@@ -50,7 +52,8 @@ class NormalEquations:
         self._forming_work = self._gram.work + 5 * self._reduction.pattern.nnz
         self._analysis = self._analyse()
         self._least_work = self._forming_work
-        self.least_shift = LEAST_SHIFT
+        # A gradient's error in the null space is divided by the shift, and must not make a long step there.
+        self.least_shift = max(_LEAST_SHIFT, error)
         self.whole: Cholesky | None = None
         self.is_whole = False
 
@@ -82,7 +85,7 @@ class NormalEquations:
         self.is_whole = is_whole
         while not self._succeeds(values, np.maximum(shifts, self.least_shift * diagonal)):
             if self.least_shift > 1:
-                raise FloatingPointError("the normal equations overflow")
+                raise InputError("JᵀJ overflows; rescale the residual or the parameters")
             self.least_shift *= _SHIFT_GROWTH
 
     def solve(self, b: Array) -> Array:

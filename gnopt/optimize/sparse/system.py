@@ -41,9 +41,13 @@ _VECTOR_PASSES = 4
 
 
 class SparseSolver:
-    """What the systems of one pattern share: its analysis, and the latest factor."""
+    """What the systems of one pattern share: its analysis, and the latest factor.
 
-    def __init__(self, A: Sparse) -> None:
+    ``error`` is the relative error of A's entries, as from differences. No step follows a slope below that.
+    """
+
+    def __init__(self, A: Sparse, error: float = 0.0) -> None:
+        self.error = error
         self._first = A
         self.factorized: tuple[Array, Array] | None = None
         self.has_old_factor_failed = False
@@ -54,7 +58,7 @@ class SparseSolver:
 
     @cached_property
     def normal(self) -> NormalEquations:
-        return NormalEquations(self._first)
+        return NormalEquations(self._first, self.error)
 
     @cached_property
     def square(self) -> SquareSolver:
@@ -93,7 +97,7 @@ class SparseSystem:
         scale = abs(b).max()
         if not 0 < scale < np.inf:
             return np.zeros(len(shifts))
-        task = Task(b / scale, np.zeros(len(shifts)), self._bounded(shifts), tolerance)
+        task = Task(b / scale, np.zeros(len(shifts)), self._bounded(shifts), tolerance, self._solver.error)
         v = self._by_newton(task)
         if v is None:
             v = self._by_normal_equations(task)

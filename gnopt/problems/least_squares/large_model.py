@@ -40,8 +40,9 @@ class LargeModels:
         if not isinstance(point.A, SparseJacobian):
             return LargeModel(problem, point, trail)
         A = canonical(point.A.values)
-        if self._solver is None or not self._solver.has_pattern_of(A):
-            self._solver = SparseSolver(A)
+        error = problem.jacobians.rounding
+        if self._solver is None or self._solver.error != error or not self._solver.has_pattern_of(A):
+            self._solver = SparseSolver(A, error)
         return SparseModel(problem, point._replace(A=SparseJacobian(A)), trail, self._solver)
 
 

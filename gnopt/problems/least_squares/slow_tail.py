@@ -3,6 +3,7 @@
 The least cost may lie at infinity. A scene's point whose rays diverge moves away for ever, and the linear
 model, which knows no horizon, goes on promising a decrease that no step delivers. Such parameters *run off*.
 The fit has converged if the cost has levelled off, and a full step of all other parameters promises nothing.
+If more than a few run off, it has stalled.
 
 Under a robust loss, or with a large residual, the steps may also shrink only slowly. A fit that has had many
 of them ends once the minimum is within a small share of a standard error.
@@ -24,6 +25,8 @@ _LEVEL = 1e4
 # Once one parameter has run by the first factor, all that have run by the second are taken to run off.
 _FAR = 1000
 _NEAR = 10
+# Some points of a scene are always too far to place. A larger share of the parameters shows a wrong valley.
+_MOST_RUNNING = 0.05
 # A fit that converges at a rate of up to 2/3 meets the default ``tol`` within this many points.
 _MANY_POINTS = 50
 _SHARE_OF_STANDARD_ERROR = 0.01
@@ -40,6 +43,8 @@ def judge_tail(model: "SparseModel") -> Verdict | None:
         promises_nothing = share**0.5 * model.size
         if model.reducible_by(model.free & ~runs_off) <= promises_nothing < model.reducible:
             message = f"the cost has levelled off, while {runs_off.sum():,} parameters run off to infinity"
+            if runs_off.mean() > _MOST_RUNNING:
+                return Verdict(False, f"{message}; try another start")
             return Verdict(True, message)
 
     if model.trail.points < _MANY_POINTS:

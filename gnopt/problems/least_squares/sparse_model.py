@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 # Small blocks, such as a scene's points, rest on a few rows each. An undamped step can throw some into
 # another valley unseen, while the cost as a whole falls. This first damping is also that of Ceres.
 _DAMPING_OF_BLOCKS = 1e-4
+# A block's scales follow their columns' norms down by this factor a step.
+_FORGETTING = 0.9
 # Gain ratios. A step below the first is corrected, one below the second is also shortened, and one above the
 # third is lengthened, by up to the longest factor.
 _GOOD_GAIN = 0.75
@@ -55,6 +57,9 @@ class SparseModel(ResidualModel):
     """
 
     def __init__(self, problem: "LeastSquares", point: Point, trail: Trail, solver: SparseSolver) -> None:
+        rows, count = point.A.shape
+        self._solver = solver
+        self._has_blocks = rows > count and solver.normal.has_blocks
         super().__init__(problem, point, trail)
         self.slope = self.steepest(self.norms) / (self.size or 1)
         self.values = [self.value]
@@ -62,7 +67,6 @@ class SparseModel(ResidualModel):
         if isinstance(problem.latest, SparseModel):
             self.values = problem.latest.values[1 - KEPT_VALUES :] + self.values
             self._first_size = problem.latest._first_size
-        self._solver = solver
         self._tolerance = max(min(_LOOSEST_SOLVE, self.slope, self.size / self._first_size), _TIGHTEST_SOLVE)
         # These four describe the step that was tried last, whose Av is the change.
         self._change = self.b
@@ -72,10 +76,7 @@ class SparseModel(ResidualModel):
 
     @property
     def first_damping(self) -> float:
-        rows, count = self.A.shape
-        if rows > count and self._solver.normal.has_blocks:
-            return _DAMPING_OF_BLOCKS
-        return UNDAMPED
+        return _DAMPING_OF_BLOCKS if self._has_blocks else UNDAMPED
 
     def bent(self, velocity: Array, damping: float) -> Array:
         """Return the best of a few steps along x + t·v + t²·c, where c cancels the residual's bend."""
@@ -142,8 +143,16 @@ class SparseModel(ResidualModel):
         return self._predicted
 
     def _step_scales(self) -> Array:
-        # Scales that lag behind the norms would hold back the points of a scene that move far away.
-        return or_one(self.norms)
+        if not self._has_blocks:
+            return super()._step_scales()
+        # The usual scales lag behind the norms, in case a column vanishes. That would hold back the points of
+        # a scene that move far away, so here a parameter that grows loses its lag in proportion.
+        self._lagging = self.norms
+        latest = self.problem.latest
+        if isinstance(latest, SparseModel) and latest._has_blocks:
+            kept_share = _FORGETTING * np.fmin(abs(latest.x / self.x), 1)
+            self._lagging = np.clip(kept_share * latest._lagging, self.norms, self.trail.scales)
+        return or_one(self._lagging)
 
     def _new_system(self, free: Array) -> SparseSystem:
         return SparseSystem(self._solver, self.A.values, self.norms, free)

@@ -1,0 +1,17 @@
+"""Sums over long vectors without BLAS.
+
+Between sparse products BLAS's threads have little to do, but once woken they spin. NumPy and SciPy each have
+such a pool, and on two cores their contest made a whole bundle adjustment twice as slow.
+"""
+
+import math
+
+from gnopt.backend import Array, dots
+
+
+def dot(a: Array, b: Array) -> float:
+    return dots(a, b, -1)
+
+
+def length(a: Array) -> float:
+    return math.sqrt(dot(a, a))
