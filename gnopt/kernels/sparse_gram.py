@@ -14,7 +14,8 @@ import numpy as np
 
 from gnopt.backend import Array, Indices
 from gnopt.kernels.compiling import kernel, subroutine
-from gnopt.kernels.simd import VECTOR_BYTES, accumulate, add, broadcast, load, multiply, store, zeros
+from gnopt.kernels.simd import accumulate, add, broadcast, load, multiply, store, zeros
+from gnopt.kernels.simd_parts import VECTOR_BYTES
 from gnopt.kernels.sparse_schur import Compressed
 
 LANES = VECTOR_BYTES // 8

@@ -19,7 +19,7 @@ def photographs(rng, far_points=0):
     def pixels(x):
         centres = np.concatenate([cameras[:2], x[360:369].reshape(3, 3)])
         rays = x[:360].reshape(-1, 1, 3) - centres
-        return x[369] * rays[..., :2] / rays[..., 2:]
+        return x[369] * rays[..., :2] / np.linalg.norm(rays, axis=2, keepdims=True)
 
     truth = np.r_[points.ravel(), cameras[2:].ravel(), 500]
     seen = pixels(truth) + 0.1 * rng.standard_normal((120, 5, 2))
@@ -40,14 +40,16 @@ def test_a_few_points_at_infinity_do_not_keep_a_scene_from_ending(rng):
     residual, start = photographs(rng, far_points=2)
     fit = gnopt.least_squares(residual, start)
     assert fit.success
-    assert "run off to infinity" in fit.message
     assert fit.njev < 40
     assert gnopt.least_squares(residual, fit.x, tol=1e-14, max_iterations=30).cost > fit.cost * (1 - 1e-5)
 
 
-def test_a_fit_whose_parameters_all_run_off_is_no_success():
-    fit = gnopt.least_squares(lambda x: 1 + 1 / x, np.ones(300))
-    assert fit.status == "stalled"
+@pytest.mark.parametrize(("count", "status"), [(3, "converged"), (100, "stalled")])
+def test_only_a_few_parameters_may_run_off(count, status):
+    fit = gnopt.least_squares(lambda x: [1 + 1 / x[:count], x[count:] ** 3 - 8], np.ones(300))
+    assert fit.status == status
+    assert f"{count} parameters run off to infinity" in fit.message
+    assert fit.cost == pytest.approx(count / 2, rel=1e-5)
 
 
 def test_a_loop_of_poses_closes_in_a_few_steps(rng):

@@ -79,14 +79,16 @@ class SquareSolver:
 
         v = np.zeros(len(b))
         for patience in self._patiences():
-            diagonal = A.diagonal()
-            inverse = self._inverse or (lambda r, diagonal=diagonal: r / diagonal)
-            preconditioner = LinearOperator(A.shape, inverse, dtype=float)
+            if self._inverse is None:
+                preconditioner = scipy.sparse.diags_array(1 / A.diagonal())
+            else:
+                preconditioner = LinearOperator(A.shape, self._inverse, dtype=float)
             v, unfinished = bicgstab(A, b, v, rtol=tolerance, maxiter=patience, M=preconditioner)
             if not unfinished:
                 return v
         if self._cost[0] == math.inf:
             return v
+        self._inverse = None  # This frees the old factor first.
         self._inverse = self._factorized(A)
         return self._inverse(b)
 
@@ -139,7 +141,6 @@ class SquareSolver:
         """Return the solve with A's LU. Pivots stay on the diagonal, so that the fill is what was counted."""
         ordering = self._analysis.ordering
         ordered = scipy.sparse.csc_array(A[ordering])[:, ordering]
-        self._inverse = None  # This frees the old factor first.
         factor = splu(ordered, permc_spec="NATURAL", diag_pivot_thresh=0, options={"SymmetricMode": True})
 
         def inverse(b: Array) -> Array:

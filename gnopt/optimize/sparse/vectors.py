@@ -6,11 +6,14 @@ such a pool, and on two cores their contest made a whole bundle adjustment twice
 
 import math
 
+import numpy as np
+
 from gnopt.backend import Array, dots
 
 
-def dot(a: Array, b: Array) -> float:
-    return dots(a, b, -1)
+def dot(a: Array, b: Array) -> np.float64:
+    """Return aᵀb as NumPy's number, with which a division by zero raises nothing."""
+    return np.float64(dots(a, b, -1))
 
 
 def length(a: Array) -> float:

@@ -88,7 +88,7 @@ class LargeInverse:
     @cached_property
     def null_space(self) -> NullSpace:
         rng = np.random.default_rng(0)
-        probes = []
+        probes: list[Array] = []
         vectors = []
         dimension = 0
         while len(probes) < _FEWEST_PROBES or dimension == len(probes) < _MOST_PROBES:
