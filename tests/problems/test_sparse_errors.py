@@ -18,8 +18,7 @@ from gnopt.problems.least_squares.robust import Loss
 from tests.problems import sparse_patterns as patterns
 from tests.problems.sparse_patterns import PATTERNS
 
-# Above the rounding of the SVD itself, which for columns of equal entries can pass for one more rank.
-ROUNDING = 1e-14
+ROUNDING = np.finfo(float).eps
 
 
 def estimate_for(J, loss=None, fixed=(), rounding=ROUNDING):
