@@ -120,8 +120,9 @@ def eigenfunction():
 
     def residual(p):
         v = net.with_parameters(p)
-        u = x * (1 - x) * v(x)
-        curvature = x * (1 - x) * v.derivative(x, 0, 0) + 2 * (1 - 2 * x) * v.derivative(x, 0) - 2 * v(x)
+        height = 5 + v(x)  # This starts it away from u = 0.
+        u = x * (1 - x) * height
+        curvature = x * (1 - x) * v.derivative(x, 0, 0) + 2 * (1 - 2 * x) * v.derivative(x, 0) - 2 * height
         energy = -np.mean(u * curvature)
         return [curvature + energy * u, 100 * (np.mean(u**2) - 1)]
 

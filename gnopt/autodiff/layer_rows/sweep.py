@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from gnopt.autodiff.layer_rows.outer_products import (
     OuterProducts,
@@ -16,7 +17,7 @@ from gnopt.autodiff.layer_rows.outer_products import (
 from gnopt.autodiff.layer_rows.passes import Pass, Passes, compact, split_along, split_by_source
 from gnopt.autodiff.layer_rows.weights import as_run, before_broadcast, flat_indices, selections, size_of
 from gnopt.autodiff.linear import LinearMap
-from gnopt.autodiff.primitives.elementwise import conjugate, imag
+from gnopt.autodiff.primitives.elementwise import add, conjugate, imag
 from gnopt.autodiff.primitives.products import matmul
 from gnopt.autodiff.primitives.structure import (
     Region,
@@ -164,7 +165,9 @@ class _Sweep:
         for position, operand in self._tangent_operands(slot):
             operand_shape = self._operations[operand].shape
             only_adds_axes = primitive is broadcast and math.prod(operand_shape[1:]) == whole.values.size
-            if (primitive.elementwise or primitive in _ENTRYWISE) and operand_shape == shape:
+            if primitive in (add, reshape) and operand_shape == shape:  # These change nothing.
+                self._send_pass(operand, whole)
+            elif (primitive.elementwise or primitive in _ENTRYWISE) and operand_shape == shape:
                 self._send_parts(slot, position, [whole])
             elif primitive in _MOVING or only_adds_axes:
                 owners = self._transposed(slot, position, whole.owners[None])[0, ...]
@@ -188,7 +191,8 @@ class _Sweep:
         primitive, (operand, *others), params, _ = self._operations[slot]
         assert primitive is not None
         originals = flat_indices(self._operations[operand])
-        sources = primitive(originals[None], *map(self._graph.constants.get, others), **params)[0]
+        indices = [self._graph.constants[other] for other in others]
+        sources = primitive(originals[None], *indices, **params)[0]
         parts = split_by_source(whole, sources, originals.shape)
         if parts is None:
             self._send_block(operand, self._block_of_pass(whole, sources, originals.shape))
@@ -356,7 +360,7 @@ class _Sweep:
         values = np.asarray(values)
         return values if slot in self._linear.complex_slots else values.real
 
-    def _new_values(self, rows: int, size: int, dtype: type) -> Array:
+    def _new_values(self, rows: int, size: int, dtype: DTypeLike) -> Array:
         self._require_room(rows * size)
         return np.zeros((rows, size), dtype)
 

@@ -141,18 +141,18 @@ class GramSystem:
                 correction = inverse.apply(misfit)
                 y += correction
                 v -= (correction @ A) * self._factors
-                error = misfit @ misfit
-                bound = (inverse.error * norm(correction)) ** 2
-                whole = b @ b - damping * (b @ y)
+                error = float(misfit @ misfit)
+                bound = float(inverse.error * norm(correction)) ** 2
+                whole = float(b @ b - damping * (b @ y))
             else:
                 gradient = ((b + change) @ A) * self._factors + damping * v
                 correction = inverse.apply(gradient)
                 v -= correction
-                error = abs(gradient @ correction)
+                error = float(abs(gradient @ correction))
                 bound = (inverse.error / damping) ** 2 * error
                 whole = error
             if refinements:
-                whole = change @ change + damping * (v @ v)
+                whole = float(change @ change + damping * (v @ v))
             # The first ``whole`` of a wide A is a difference, which only counts where it stands out.
             is_known = refinements or not self._is_wide or whole > _TOLERANCE * (b @ b)
             if is_known and min(bound, _ERROR_MARGIN * error) <= _TOLERANCE**2 * whole:
