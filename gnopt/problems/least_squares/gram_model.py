@@ -49,8 +49,7 @@ class GramModel(DenseModel):
 
         is_rank_due = self.trail.points in _RANKED_POINTS and self.trail.best_rank < min(self.A.shape)
         if self.is_dense and self.free.any() and (is_rank_due or self.trail.best_rank == 0):
-            clear_rank = self._system(self.free).clear_rank(FAINT)
-            self.trail = self.trail._replace(best_rank=max(self.trail.best_rank, clear_rank))
+            self._note_rank(self._system(self.free).clear_rank(FAINT))
 
     @property
     def has_low_rank(self) -> bool:
