@@ -127,7 +127,9 @@ def _gaps(
     elif nan_policy is not None and np.isnan(values).any():
         if nan_policy == "raise":
             raise InputError(f"{name} contains NaN; nan_policy='omit' leaves such points out")
-        return np.isnan(values) | np.ma.getmask(original)
+        if gaps is None:
+            return np.isnan(values)
+        return gaps | np.isnan(values)
     return gaps
 
 
