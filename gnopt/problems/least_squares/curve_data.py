@@ -129,7 +129,7 @@ def _gaps(
             raise InputError(f"{name} contains NaN; nan_policy='omit' leaves such points out")
         if gaps is None:
             return np.isnan(values)
-        return gaps | np.isnan(values)
+        return np.logical_or(gaps, np.isnan(values))
     return gaps
 
 
