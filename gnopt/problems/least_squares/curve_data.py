@@ -139,7 +139,7 @@ def _by_point(gaps: Array, shape: tuple[int, ...]) -> Array:
         raise InputError(
             f"xdata has missing values, but its shape {gaps.shape} does not end in ydata's, {shape}"
         )
-    return gaps.reshape(-1, *shape).any(axis=0)
+    return np.asarray(gaps.reshape(-1, *shape).any(axis=0))
 
 
 def _checked_sigma(sigma: Any, y: Array) -> Array | None:
