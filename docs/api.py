@@ -29,7 +29,7 @@ MEMBERS = {
     gnopt.Approximation: "__matmul__ solve logdet sample with_damping error nbytes total_nbytes "
     "apply apply_inverse draw redamped",
     Posterior: "variance covariance probabilities sample log_evidence tuned save",
-    Fit: "rank covariance standard_errors",
+    Fit: "grad optimality rank covariance standard_errors standard_errors_of",
     Run: "",
     gnopt.TableModel: "predict predictions save",
     Factorization: "predict",

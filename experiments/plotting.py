@@ -1,4 +1,4 @@
-"""The plot that the examples share."""
+"""The plots that the examples share. They are saved as runs/NAME.png."""
 
 from pathlib import Path
 
@@ -6,8 +6,16 @@ from gnopt.cli.plots import line_plot
 
 
 def plot_against_time(curves, label, name):
-    """Save the labelled (seconds, errors) curves as runs/NAME.png."""
+    """Save the labelled (seconds, errors) curves."""
+    _announced_path(name).write_bytes(line_plot(curves, "seconds", label))
+
+
+def save(figure, name):
+    figure.savefig(_announced_path(name), dpi=120)
+
+
+def _announced_path(name):
     path = Path("runs", f"{name}.png")
     path.parent.mkdir(exist_ok=True)
-    path.write_bytes(line_plot(curves, "seconds", label))
-    print(f"wrote {path}")
+    print(f"writing {path}")
+    return path

@@ -89,9 +89,16 @@ def test_the_experiment_files(tmp_path, rng):
         assert documented.model_fields_set == set(type(documented).model_fields)
 
 
-def test_the_curve_fit_example(tmp_path):
-    assert python(ROOT / "experiments" / "curve_fit.py", cwd=tmp_path).stdout.startswith("converged")
-    assert (tmp_path / "runs" / "curve_fit.png").exists()
+@pytest.mark.parametrize("name", ["curve_fit", "bundle_adjustment", "pose_graph"])
+def test_the_fitting_examples(name, tmp_path):
+    output = python(ROOT / "experiments" / f"{name}.py", cwd=tmp_path).stdout
+    assert output.startswith("converged")
+    assert "(traced)" in output
+    estimates = np.array(re.findall(r"= (\S+) ± (\S+) +\(truly (\S+)\)", output), float)
+    values, errors, truths = estimates.T
+    assert (abs(values - truths) < 4 * errors).all()
+    assert np.isfinite(errors).all()
+    assert (tmp_path / "runs" / f"{name}.png").exists()
 
 
 def test_the_api_reference_is_current():
