@@ -83,6 +83,16 @@ def garch(p, zeros=np.zeros_like):
     return variances
 
 
+def threshold_series(p):
+    """An autoregression whose branches flip as the parameters change."""
+    y = 0.0
+    series = []
+    for shock in SHOCKS[:500]:
+        y = (p[0] if y > 0 else p[2]) * y + p[1] * shock
+        series.append(y)
+    return np.array(series)
+
+
 def point_by_point(p):
     return np.array([p[0] * np.exp(-p[1] * t) * np.cos(p[2] * t) + p[3] for t in np.linspace(0, 5, 500)])
 
@@ -107,6 +117,7 @@ MODELS = {
     "SIR, 5,000 steps": (partial(epidemic, steps=5000), [0.5, 0.1, 0.01]),
     "Kalman filter, 300 steps": (kalman, [0.9, 0.3, 0.4]),
     "GARCH, 2,000 steps": (garch, VOLATILITY),
+    "Threshold series, 500 steps": (threshold_series, [0.8, 1.0, 0.4]),
     "List of 500 points": (point_by_point, [2.0, 0.5, 3.0, 0.2]),
     "GARCH into np.zeros": (partial(garch, zeros=lambda like: np.zeros(len(like))), VOLATILITY),
     "solve_ivp": (by_solve_ivp, PREDATION),

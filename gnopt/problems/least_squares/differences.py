@@ -11,6 +11,7 @@ The margins and shares here are rules of thumb.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -202,32 +203,33 @@ def roughness(residual: Residual, x: Array, line: Line) -> float:
     return float(norm(differences[-1].uncertainty)) * differences[-1].length
 
 
-def quick_column(residual: Residual, x: Array, r: Array, j: int) -> Array:
+def forward_column(residual: Residual, x: Array, r: Array, j: int) -> Array | None:
+    """Return ∂r/∂x[j] to first order from the first step of ``quick_column``, or None if that is no use."""
+    step = (x[j] + _first_step(residual, x, j)) - x[j]
+    change = _change(residual, x, r, j, step)
+    faint_change = residual.rounding ** (1 / 3) * norm(r)
+    return change / step if _LOST_SHARE * faint_change < norm(change) < np.inf else None
+
+
+def quick_column(residual: Residual, x: Array, r: Array, j: int, forward: Array | None = None) -> Array:
     """Return ∂r/∂x[j] to second order, one-sided at a bound or at the edge of the function's domain.
 
     The step is relative to x[j], and grows if the change that it makes is lost in rounding. It shrinks
     if the two sides disagree, as for the position of a narrow peak far from the origin.
+    ``forward``, the ``forward_column`` at this point, saves an evaluation.
     """
-
-    def change(step: float) -> Array:
-        moved = x.copy()
-        moved[j] += step
-        if residual.lower[j] <= moved[j] <= residual.upper[j]:
-            return residual.tried(moved) - r
-        return np.full_like(r, np.nan)
-
-    # This balances the truncation error, h², against the rounding error, ε/h.
+    change = partial(_change, residual, x, r, j)
     relative = residual.rounding ** (1 / 3)
-    # A one-sided difference takes two steps, which must fit the bounds even if they are rounded up.
-    longest = max(residual.upper[j] - x[j], x[j] - residual.lower[j]) / 3
-    step = min(relative * (abs(x[j]) or _SIZE_AT_ZERO), longest)
+    longest = _longest_step(residual, x, j)
+    step = _first_step(residual, x, j)
     shortest = _LEAST_STEP_SHARE * step
     faint_change = relative * norm(r)
     while True:
         step = (x[j] + step) - x[j]  # The step that floating point really takes.
         if not step:  # The bounds fix x[j], at least to rounding.
             return np.zeros_like(r)
-        ahead = change(step)
+        ahead = change(step) if forward is None else step * forward
+        forward = None
         behind = change(-step)
         if not np.isfinite(ahead).all():
             slope = (change(-2 * step) - 4 * behind) / (2 * step)
@@ -245,3 +247,57 @@ def quick_column(residual: Residual, x: Array, r: Array, j: int) -> Array:
         if longer < _LEAST_STEP_GROWTH * step or not is_lost_in_rounding:
             return slope
         step = longer
+
+
+def _first_step(residual: Residual, x: Array, j: int) -> float:
+    """Return the step that balances the truncation error, h², against the rounding error, ε/h."""
+    return min(residual.rounding ** (1 / 3) * (abs(x[j]) or _SIZE_AT_ZERO), _longest_step(residual, x, j))
+
+
+def _longest_step(residual: Residual, x: Array, j: int) -> float:
+    """A one-sided difference takes two steps, which must fit the bounds even if they are rounded up."""
+    return max(residual.upper[j] - x[j], x[j] - residual.lower[j]) / 3
+
+
+def _change(residual: Residual, x: Array, r: Array, j: int, step: float) -> Array:
+    """Return the change in r for a step in x[j], or NaN outside the bounds."""
+    moved = x.copy()
+    moved[j] += step
+    if residual.lower[j] <= moved[j] <= residual.upper[j]:
+        return residual.tried(moved) - r
+    return np.full_like(r, np.nan)
+
+
+class QuickColumns:
+    """Gives ``quick_column``, and half of one in advance.
+
+    A forward difference cannot show that its step is too long. So it is taken only for a parameter whose last
+    central difference had no need to change its step.
+    """
+
+    def __init__(self, residual: Residual, count: int) -> None:
+        self._residual = residual
+        self._has_fitting_step = np.zeros(count, bool)
+        self._x: Array | None = None
+        self._forward: dict[int, Array] = {}
+
+    def forward(self, x: Array, r: Array, j: int) -> Array:
+        """Return ∂r/∂x[j] to first order at least."""
+        column = forward_column(self._residual, x, r, j) if self._has_fitting_step[j] else None
+        if column is None:
+            return self.central(x, r, j)
+        if x is not self._x:
+            self._x = x
+            self._forward = {}
+        self._forward[j] = column
+        return column
+
+    def central(self, x: Array, r: Array, j: int) -> Array:
+        """Return ∂r/∂x[j] to second order."""
+        forward = self._forward.pop(j, None)
+        if x is not self._x:
+            forward = None
+        before = self._residual.evaluations
+        column = quick_column(self._residual, x, r, j, forward)
+        self._has_fitting_step[j] = self._residual.evaluations - before <= 2
+        return column

@@ -23,7 +23,7 @@ from gnopt.matrices.explicit_jacobians import (
 from gnopt.matrices.from_jacobian import from_jacobian
 from gnopt.problems.least_squares.agreement import JacobianCheck
 from gnopt.problems.least_squares.colouring import Colouring
-from gnopt.problems.least_squares.differences import parameter_lines, quick_column, roughness, searched_column
+from gnopt.problems.least_squares.differences import QuickColumns, parameter_lines, roughness, searched_column
 from gnopt.problems.least_squares.grouped_differences import default_steps, given_steps, grouped_slopes
 from gnopt.problems.least_squares.residual import Residual
 from gnopt.problems.least_squares.traced import (
@@ -41,6 +41,8 @@ MOST_DIFFERENCED_ENTRIES = 1 << 30
 # J, its weighted and scaled forms, and the solver's copy or the singular vectors.
 _COPIES = 5
 _MOST_SINGLE_LINES = 8
+# Whether a draft will do is seen from its SVD, which costs little only for few columns.
+_MOST_DRAFTED_COLUMNS = 100
 
 
 class Source(Enum):
@@ -55,8 +57,18 @@ _TOLERANCES = {Source.SUPPLIED: 1e-2, Source.TRACED: 1e-5, Source.DIFFERENCES: 1
 _FALLBACKS = {Source.TRACED: Source.DIFFERENCES, Source.DIFFERENCES: Source.SEARCHED_DIFFERENCES}
 
 
+class Draft(NamedTuple):
+    """A cheaper J with about this relative ``error``: good for a step from afar, but never for a verdict."""
+
+    J: DenseJacobian
+    error: float
+
+
 class Point(NamedTuple):
-    """r and J at x, and the ``source`` of J. A is J with its rows weighted; ``norms`` are of A's columns."""
+    """r and J at x, and the ``source`` of J. A is J with its rows weighted; ``norms`` are of A's columns.
+
+    ``draft_error`` is zero unless J is a ``Draft``.
+    """
 
     x: Array
     r: Array
@@ -65,13 +77,15 @@ class Point(NamedTuple):
     weights: Array
     A: ExplicitJacobian
     norms: Array
+    draft_error: float = 0.0
 
 
 class Jacobians:
-    """Gives J at any point. Two things change as a fit learns about its residual, and neither changes back.
+    """Gives J at any point. Three things change as a fit learns about its residual, and none changes back.
 
     ``source`` goes from tracing to differences, and then to differences whose steps are searched for.
     ``roughness``, the norm of the residual's erratic part, is zero until a fit gets stuck on it.
+    ``gives_drafts`` is true until a draft has not been good enough.
 
     With ``differences`` the residual is never traced. Differences move many parameters at once if a trace or
     ``sparsity`` gives J's pattern, until J fails its check. ``relative_steps`` sets their steps.
@@ -90,11 +104,13 @@ class Jacobians:
         if jac is not None:
             self.source = Source.SUPPLIED
         self.roughness = 0.0
+        self.gives_drafts = len(x0) <= _MOST_DRAFTED_COLUMNS and jac is None and relative_steps is None
         self.evaluations = 0
         self._residual = residual
         self._jac = jac
         self._extents = np.where(x0 == 0, 1, abs(x0))
         self._traced = TracedJacobians(residual)
+        self._quick_columns = QuickColumns(residual, len(x0))
         self._sparsity = sparsity
         self._relative_steps = relative_steps
         self._colouring: Colouring | None = None
@@ -124,6 +140,26 @@ class Jacobians:
                 self._traced = TracedJacobians(self._residual)  # Nothing that it has learnt still holds.
                 self.fall_back(f"the residual cannot be traced: {error}")
         return self._differenced(x, r)
+
+    def draft_at(self, x: Array, r: Array) -> Draft | None:
+        """Return forward differences for central ones, or central ones for a costly trace, or else None."""
+        if not self.gives_drafts or len(r) < len(x) or not is_small(len(r), len(x)):
+            return None
+        if self.source is Source.DIFFERENCES and self._sparsity is None:
+            column = self._quick_columns.forward
+            error = self._residual.rounding ** (1 / 3)
+        elif self.source is Source.TRACED and self._traced.costs_more_than(2 * len(x), x):
+            column = self._quick_columns.central
+            error = self._residual.rounding ** (2 / 3)
+        else:
+            return None
+        try:
+            columns = np.array([column(x, r, j) for j in range(len(x))])
+        except Exception:  # A trace needs no points beside x. If differences do, ``at`` will raise.
+            self.gives_drafts = False
+            return None
+        self.evaluations += 1
+        return Draft(DenseJacobian(columns.T), error) if np.isfinite(columns).all() else None
 
     def estimated_residual(self, x: Array) -> Array:
         """Return r(x) for shaping a step, which the function itself will then judge."""
@@ -196,7 +232,7 @@ class Jacobians:
         if self.source is Source.SEARCHED_DIFFERENCES:
             return searched_column(self._residual, x, r, j, self._extents[j])
         if self._relative_steps is None:
-            return quick_column(self._residual, x, r, j)
+            return self._quick_columns.central(x, r, j)
         steps = given_steps(x, self._relative_steps) * (np.arange(len(x)) == j)
         return grouped_slopes(self._residual, x, r, steps, np.arange(len(r)), np.full(len(r), j))
 

@@ -59,6 +59,10 @@ _MOST_NETWORK_SIDE = 10_000
 _MOST_MISSES = 3
 """After so many replays in a row that could not be trusted, or plans that served once, no more are tried."""
 
+_TRACE_OF_A_LOOP = 24
+"""Tracing a long loop and making its tape takes as long as about this many plain evaluations. It was 17 for
+steps on small arrays, and 50 to 150 for steps on scalars."""
+
 _KEPT_PLANS = 32
 _MOST_KEPT_ENTRIES = 1 << 20
 _MOST_KEPT_OPERATIONS = 1 << 10
@@ -127,6 +131,11 @@ class TracedJacobians:
     def quick_value(self, x: Array) -> Array | None:
         """Return r(x) from the tape of a loop, which is far quicker than the loop, if one holds at x."""
         return self._replay.value_at(x) if isinstance(self._replay, ScalarTape) else None
+
+    def costs_more_than(self, evaluations: int, x: Array) -> bool:
+        """Return whether J at x needs a new trace of a long loop, and so many plain calls would be sooner."""
+        is_loop = isinstance(self._replay, ScalarTape)
+        return is_loop and evaluations <= _TRACE_OF_A_LOOP and self.quick_value(x) is None
 
     def avoid_singular_points(self) -> bool:
         """Take limits at singular points from now on. Return whether that could make a difference."""
