@@ -88,7 +88,6 @@ class _Move(NamedTuple):
     damping: float
     rejected: int = 0
     is_within_noise: bool = False
-    bent_too_much: bool = False
 
 
 def minimize(
@@ -143,7 +142,7 @@ def minimize(
 
 def _next_move(problem: Problem, model: LocalModel, state: State) -> _Move:
     move = _search(problem, model, state)
-    if move.model is None or (move.bent_too_much and move.is_within_noise):
+    if move.model is None:
         # At a kink, or with a rough Jacobian, no step is short enough to look straight.
         state.accelerates = False
         move = _search(problem, model, state)
@@ -151,12 +150,14 @@ def _next_move(problem: Problem, model: LocalModel, state: State) -> _Move:
 
 
 def _search(problem: Problem, model: LocalModel, state: State) -> _Move:
-    """Raise the damping until a step is accepted."""
+    """Raise the damping until a step is accepted, or until bends have cut it down to noise."""
     damping = state.history[-1].damping
     bent_too_much = False
     for rejected in range(_ATTEMPTS):
         velocity, predicted = model.step(damping)
         is_within_noise = abs(predicted) <= model.noise
+        if is_within_noise and bent_too_much:
+            break
         step: Array | None = velocity
         if state.accelerates and not is_within_noise:
             step = model.bent(velocity, damping)
@@ -169,12 +170,13 @@ def _search(problem: Problem, model: LocalModel, state: State) -> _Move:
             if is_within_noise:
                 is_accepted = decrease >= -model.noise
             else:
-                is_accepted = decrease > _LEAST_GAIN * predicted > 0
+                has_gained = decrease > _LEAST_GAIN * predicted > 0
+                is_accepted = has_gained and not model.is_fluke(x, decrease / predicted)
             found = problem.linearize(x, len(state.history)) if is_accepted else None
             if found is not None:
                 damping *= _damping_factor(model, decrease, predicted, was_rejected=rejected > 0)
                 damping = max(damping, _LEAST_DAMPING * model.curvature)
-                return _Move(found, damping, rejected, is_within_noise, bent_too_much)
+                return _Move(found, damping, rejected, is_within_noise)
         damping = max(damping * 2 ** (rejected + 1), model.least_retry_damping(velocity))
     return _Move(None, damping)
 

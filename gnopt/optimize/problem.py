@@ -62,6 +62,10 @@ class LocalModel(ABC):
         """v + a/2, for the acceleration a along the model's geodesic; None if it bends too much to trust."""
         return velocity
 
+    def is_fluke(self, x: Array, gain: float) -> bool:
+        """Whether a step to x that had this gain ratio should be rejected, though it lowers the objective."""
+        return False
+
     def damping_factor(self, gain: float, was_rejected: bool) -> float:
         """The factor for the damping after a step from here that had this gain ratio (at most 1)."""
         return max(self.least_damping_factor(was_rejected), 1 - (2 * gain - 1) ** 3)

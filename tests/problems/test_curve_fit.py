@@ -153,3 +153,18 @@ def test_no_convergence_is_a_runtime_error_that_keeps_the_fit():
 def test_bad_input_is_named(change, message):
     with pytest.raises(gnopt.InputError, match=message):
         curve_fit(**{"f": decay, "xdata": X, "ydata": Y} | change)
+
+
+@pytest.mark.parametrize("jac", [None, "2-point"])
+def test_a_broken_line_whose_best_break_is_at_a_data_point(jac):
+    x = np.arange(12.0)
+    y = abs(x - 5) + np.random.default_rng(0).normal(0, 0.05, 12)
+    y[5] -= 1
+
+    def broken_line(x, level, left, right, corner):
+        return level + left * np.minimum(x - corner, 0) + right * np.maximum(x - corner, 0)
+
+    popt, pcov = curve_fit(broken_line, x, y, [0, -1, 1, 4.3], jac=jac, max_nfev=np.inf)
+    design = np.column_stack([np.ones(12), np.minimum(x - 5, 0), np.maximum(x - 5, 0)])
+    np.testing.assert_allclose(popt, [*np.linalg.lstsq(design, y)[0], 5], rtol=1e-6)
+    assert np.isfinite(pcov).all()

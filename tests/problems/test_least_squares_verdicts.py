@@ -254,3 +254,12 @@ def test_a_large_fit_returns_from_a_worker():
         fit = pool.submit(least_squares, broyden_tridiagonal, -np.ones(3000)).result()
     assert fit.success
     np.testing.assert_allclose((fit.jac @ np.ones(3000))[1:-1], -4 * fit.x[1:-1])
+
+
+def test_a_loss_that_rejects_every_point_gives_no_root():
+    def biweight(z):
+        inside = np.maximum(1 - z, 0)
+        return np.array([(1 - inside**3) / 3, inside**2, -2 * inside])
+
+    assert least_squares(lambda p: line(p) - Y, [-5, -5], loss=biweight).status == "stalled"
+    assert least_squares(lambda p: line(p) - Y, [2, 1], loss=biweight).success

@@ -169,3 +169,36 @@ def test_rounding_does_not_draw_a_fit_along_repeated_columns(rows, count, jac, r
         fit = least_squares(lambda p, A, y: A @ p - y, np.ones(count + 2), jac, args=(design, y))
         assert (fit.success, abs(fit.x).max() < 100) == (True, True)
         assert fit.cost == pytest.approx(np.linalg.lstsq(distinct, y)[1][0] / 2, rel=1e-12)
+
+
+def test_a_long_fit_searches_again_without_bends():
+    """On a saturated sigmoid, bends cut every step down to noise. The second search needs the long arrays."""
+    t = np.linspace(0, 4, LONG)
+    y = 3 * np.exp(-t) + np.random.default_rng(0).normal(0, 0.1, LONG)
+    fit = least_squares(lambda p: p[0] / (1 + np.exp(p[1] * (t - p[2]))) - y, [1, 100, -1])
+    assert fit.success
+    assert 2 * fit.cost / LONG == pytest.approx(0.1**2, rel=0.02)
+
+
+def test_a_bent_step_lands_on_its_bound():
+    t = np.linspace(0, 4, 400)
+    y = 3 * np.exp(-t) + np.random.default_rng(0).normal(0, 0.1, 400)
+    heights = []
+    fit = least_squares(
+        lambda p: p[0] * np.exp(-p[1] * t) + p[2] - y,
+        [1, 2, 0],
+        bounds=(0, 2.5),
+        callback=lambda x, _: heights.append(x[0]),
+    )
+    assert fit.success
+    assert set(heights[8:]) == {2.5}
+
+
+@pytest.mark.parametrize("unit", [1, 1e100, 1e140])
+def test_michaelis_menten_from_ones_stays_clear_of_its_poles(unit):
+    """Treloar's Puromycin data, with the estimates of Bates and Watts."""
+    concentration = np.repeat([0.02, 0.06, 0.11, 0.22, 0.56, 1.1], 2)
+    rate = np.array([76, 47, 97, 107, 123, 139, 159, 152, 191, 201, 207, 200])
+    fit = least_squares(lambda p: unit * (p[0] * concentration / (p[1] + concentration) - rate), [1, 1])
+    assert fit.success
+    np.testing.assert_allclose(fit.x, [212.7, 0.0641], rtol=1e-3)

@@ -24,6 +24,7 @@ from gnopt.problems.least_squares.arguments import (
 )
 from gnopt.problems.least_squares.curve_data import CurveData
 from gnopt.problems.least_squares.fit import least_squares
+from gnopt.problems.least_squares.kinks import past_kinks
 from gnopt.problems.least_squares.normal_inverse import normal_inverse, set_infinite, with_few_rows
 from gnopt.problems.least_squares.result import Fit
 from gnopt.problems.least_squares.scipy_keywords import explain_no_effect
@@ -75,7 +76,10 @@ def curve_fit(
     is_transposed = kwargs.pop("col_deriv", False)
     if callable(jac):
         jac = data.jacobian(jac, is_transposed)
-    fit = least_squares(data.residual(f), start, jac, (lower, upper), method, **_translated(kwargs))
+    residual = data.residual(f)
+    options = _translated(kwargs)
+    fit = least_squares(residual, start, jac, (lower, upper), method, **options)
+    fit = past_kinks(fit, lambda x, *sides: least_squares(residual, x, jac, sides, **options), lower, upper)
     if not fit.success:
         raise ConvergenceError(f"Optimal parameters not found: {fit.message}", _named(fit, f))
 
@@ -138,8 +142,9 @@ def _translated(keywords: dict[str, Any]) -> dict[str, Any]:
     if epsfcn := options.pop("epsfcn", None):
         # It is the relative error of the model's values, which a step of its square root suits.
         options.setdefault("diff_step", max(positive_number(epsfcn, "epsfcn"), _EPSILON) ** 0.5)
-    for keyword in options.keys() - _PASSED_ON:
-        raise CallError(f"curve_fit takes no keyword {keyword!r}")
+    unknown = options.keys() - _PASSED_ON
+    if unknown:
+        raise CallError(f"curve_fit takes no keyword {min(unknown)!r}")
     return options
 
 

@@ -13,6 +13,10 @@ from gnopt.problems.least_squares.trail import Trail
 if TYPE_CHECKING:
     from gnopt.problems.least_squares.problem import LeastSquares
 
+# On the Puromycin data, Michaelis-Menten fits from 31 far starts found the minimum 13 times with no limit,
+# 18 times with a limit of 3, and 25 times with this one.
+_FLUKE_GAIN = 2.0
+
 
 class DenseModel(ResidualModel):
     is_dense = True
@@ -26,6 +30,13 @@ class DenseModel(ResidualModel):
         if self.is_regular:  # Then every scaling of the columns shows the same range.
             return self.slope * self.size
         return self._reducible_within(self.normalized)
+
+    def is_fluke(self, x: Array, gain: float) -> bool:
+        """A parameter that changes sign, and gains far more than J foretold, may have jumped over a pole.
+
+        Beyond one, as of t/(k + t) at k < 0, lie poor minima from which no descent returns.
+        """
+        return gain > _FLUKE_GAIN and bool((x * self.x < 0).any())
 
     def _examine(self) -> None:
         """Set the slope, and note the rank in the trail."""

@@ -194,6 +194,8 @@ def _checked_loss(loss: Any, f_scale: float) -> Loss:
 
 
 def _checked_stopping(tol: float, tolerances: Tolerances, max_iterations: Any, max_nfev: Any) -> _Stopping:
+    if max_nfev == np.inf:
+        max_nfev = None
     if isinstance(max_nfev, float) and max_nfev.is_integer():  # SciPy takes 1e4.
         max_nfev = int(max_nfev)
     if max_nfev is not None:

@@ -61,7 +61,7 @@ class ResidualModel(LocalModel):
     ``bend`` is the latest that was measured, from here or earlier.
 
     The subclasses differ in how they solve for a step. Only one that ``is_dense`` can afford an SVD.
-    It ``is_regular`` if no bound holds it, and no direction is near to having no effect or to being lost.
+    A model ``is_regular`` if no bound holds it, and no direction is near to having no effect or being lost.
     """
 
     is_dense = False
@@ -79,6 +79,8 @@ class ResidualModel(LocalModel):
         if residual.is_bounded:
             self.free = self._unblocked(self.gradient, -1)
 
+        # ‖e∘b‖² is of the fourth power in b, and so overflows long before the cost does. This bound does not.
+        product_error = min(product_error, self.residual_rounding * self.size)
         # Errors e change ‖b‖² by 2b·e + ‖e‖², where the terms of b·e have random signs and so add as a norm.
         # Summing the cost adds a few roundings of its own.
         self.value_rounding = 2 * product_error + self.residual_rounding * self.residual_rounding
@@ -127,9 +129,14 @@ class ResidualModel(LocalModel):
         # The second derivative along the step is 2·excess/probe², and the step gains half the acceleration.
         correction = remedy() / _BEND_PROBE**2
         self.bend = Bend(2 * scaled_norm(self._scales, correction) / (length or math.nan), length)
-        if self.bend.sharpness <= _LARGEST_BEND or self._may_bend_further(velocity):
-            return velocity + correction
-        return None
+        if not (self.bend.sharpness <= _LARGEST_BEND or self._may_bend_further(velocity)):
+            return None
+        residual = self.problem.residual
+        if residual.is_bounded:
+            # A parameter that was cut at its bound must land there. Otherwise the bound never holds it, and
+            # it hovers just inside while every step of the others is planned as if it could go on.
+            correction[(velocity <= residual.lower - self.x) | (velocity >= residual.upper - self.x)] = 0
+        return velocity + correction
 
     def moved(self, step: Array) -> Array:
         """A step that was cut at a bound lands exactly on it."""

@@ -44,15 +44,18 @@ _LEAST_BEND = 0.02
 # slope. At higher slopes, in the long valleys of NIST's problems, that took up to ten times the iterations.
 _SHORTER = 0.5
 _NEAR_SLOPE = 0.3
-# After a step that bent by less than this, the damping falls by this factor. Deep cuts after less straight
-# steps, or after a rejection, saved nothing on curve fits and cost iterations on NIST's problems.
+# After a step that bent by less than the first, the damping falls by the second. Deep cuts after less
+# straight steps, or after a rejection, saved nothing on curve fits and cost iterations on NIST's problems.
 _STRAIGHT = 1e-6
-# The usual bound on a bend keeps parameters from running off. It is raised to the first of these for a step
-# that changes none by more than the second share, from so many first points, if they are well conditioned.
-# That saves about an iteration in seven. Raising it at all points made fits from far starts less sure.
+_STRAIGHT_CUT = 1e-6
+# The usual bound on a bend keeps parameters from running off. Raising it to this for a modest step from a
+# well-conditioned point saves about an iteration in seven.
 _LARGEST_MODEST_BEND = 1.2
+# A modest step changes no parameter by more than this share.
 _MODEST_SHARE = 0.5
+# The bound is raised only at so many points. Raising it at all of them made fits from far starts less sure.
 _FIRST_POINTS = 4
+# The kernels take an empty array for weights that are all 1.
 _NO_WEIGHTS = np.empty(0)
 
 
@@ -63,7 +66,11 @@ def is_tall(J: ExplicitJacobian) -> bool:
 
 
 class TallJacobian:
-    """A = diag(weights)·J at x, and ``reduced`` to an array that starts with the rows of [R | Qᵀb].
+    """A = diag(weights)·J at x. The array ``reduced`` is (n + 2) × (n + 1), with the rows:
+
+    - [R | Qᵀb], which are n;
+    - the squared norms of the columns of [A | b];
+    - the inner products of those columns with b, which start with the gradient.
 
     Without a robust loss, ``weights`` is the number 1.
     """
@@ -115,6 +122,7 @@ class TallJacobian:
         if rows <= _RUN_ROWS:
             return reduce_rows(*arguments, 0, rows)
 
+        # The runs' triangles are stacked and reduced once more. Their last two rows are sums, and just add.
         runs = list(batches(rows, _RUN_ROWS))
         parts = threaded_map(lambda run: reduce_rows(*arguments, run.start, run.stop), runs)
         arrays, squared_errors, squared_products = zip(*parts, strict=True)
@@ -127,7 +135,7 @@ class TallJacobian:
 
 
 class TallModel(DenseModel):
-    """Its ``A`` is a ``TallJacobian``."""
+    """Its ``A`` is a ``TallJacobian``. ``_secant`` is the estimate of Σ rᵢ∇²rᵢ, while there is one."""
 
     _secant: Array | None = None
 
@@ -151,7 +159,7 @@ class TallModel(DenseModel):
         """Where the residual is linear, as for a polynomial, damping only delays the answer."""
         is_measured_here = self.bend is not self.trail.bend
         if is_measured_here and self.bend.sharpness < _STRAIGHT and not was_rejected and self._has_full_rank:
-            return _STRAIGHT
+            return _STRAIGHT_CUT
         return super().least_damping_factor(was_rejected)
 
     def release(self) -> bool:

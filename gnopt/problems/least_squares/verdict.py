@@ -57,6 +57,8 @@ _ROUGHNESS_MARGIN = 3
 def judge(model: "ResidualModel", stuck: bool) -> Verdict | None:
     """Return why to end at this model, or None to go on. ``stuck`` says that no step makes progress."""
     if _is_a_root(model):
+        if _is_blind(model):
+            return Verdict(False, PLATEAU)
         return Verdict(True, ROOT)
 
     problem = model.problem
@@ -103,6 +105,11 @@ def _is_a_root(model: "ResidualModel") -> bool:
     if model.slope > _MOSTLY_REDUCIBLE and has_shrunk(model.x, model.trail.start, _SHRUNK_TO_ORIGIN):
         return bool(model.size <= _ORIGIN_MARGIN * np.linalg.norm(model.norms * model.x))
     return model.size <= model.residual_rounding
+
+
+def _is_blind(model: "ResidualModel") -> bool:
+    """Return whether b vanishes only with all of A, as when a loss gives no weight to any point."""
+    return model.size == 0 and not model.norms.any() and bool(model.point.r.any())
 
 
 def _has_run_off(model: "ResidualModel") -> bool:
