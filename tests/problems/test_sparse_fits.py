@@ -44,12 +44,59 @@ def test_a_few_points_at_infinity_do_not_keep_a_scene_from_ending(rng):
     assert gnopt.least_squares(residual, fit.x, tol=1e-14, max_iterations=30).cost > fit.cost * (1 - 1e-5)
 
 
-@pytest.mark.parametrize(("count", "status"), [(3, "converged"), (100, "stalled")])
-def test_only_a_few_parameters_may_run_off(count, status):
-    fit = gnopt.least_squares(lambda x: [1 + 1 / x[:count], x[count:] ** 3 - 8], np.ones(300))
+@pytest.mark.parametrize(
+    ("count", "noise", "status"), [(3, 1.0, "converged"), (100, 1.0, "stalled"), (3, 0.01, "stalled")]
+)
+def test_only_a_few_parameters_may_run_off_and_only_within_the_noise(count, noise, status):
+    def residual(x):
+        return [1 + 1 / x[:count], x[count:] ** 3 - 8 + noise, x[count:] ** 3 - 8 - noise]
+
+    fit = gnopt.least_squares(residual, np.ones(300))
     assert fit.status == status
     assert f"{count} parameters run off to infinity" in fit.message
-    assert fit.cost == pytest.approx(count / 2, rel=1e-5)
+    assert fit.cost == pytest.approx(count / 2 + (300 - count) * noise**2, rel=1e-5)
+
+
+TIMES = np.linspace(0.1, 5, 20)
+CURVES = {
+    "saturation": (lambda p: p[0] * TIMES / (p[1] + TIMES), [2, 2], [1, 1]),
+    "logistic": (lambda p: p[0] / (1 + np.exp((p[1] - TIMES) * p[2])), [2, 2, 2], [1, 1, 1]),
+    "peak": (lambda p: p[0] * np.exp(-(((TIMES - p[1]) / p[2]) ** 2)), [2, 2, 0.7], [1, 2.5, 1]),
+}
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("name", CURVES)
+def test_each_of_many_stacked_curves_finds_its_valley(name, order):
+    rng = np.random.default_rng(0)
+    curve, typical, start = CURVES[name]
+    shape = (len(start), 300, 1)
+    clean = curve(np.reshape(typical, (-1, 1, 1)) * np.exp(0.4 * rng.standard_normal(shape)))
+    noise = 0.01 * clean.mean() * rng.standard_normal(clean.shape)
+
+    def residual(x):
+        return curve(x.reshape(shape, order=order)) - clean - noise
+
+    fit = gnopt.least_squares(residual, np.repeat(start, 300).reshape(shape).ravel(order))
+    assert fit.success
+    assert ((residual(fit.x) ** 2).sum(axis=1) < (noise**2).sum(axis=1)).all()
+
+
+def test_a_parameter_that_has_lost_its_effect_is_no_answer(rng):
+    noise = 0.01 * rng.standard_normal((300, 4))
+    levels = np.r_[-1, np.ones(299)][:, None]  # The first is out of reach.
+    fit = gnopt.least_squares(lambda x: np.maximum(x[:, None], 0) - levels - noise, np.full(300, 2.0))
+    assert fit.status == "stalled"
+
+
+def test_a_minimum_where_the_jacobian_is_singular():
+    def residual(u):
+        padded = np.pad(u, 1)
+        return 2 * u - padded[:-2] - padded[2:] - 5 * np.exp(u) / 251**2  # It has no root.
+
+    fit = gnopt.least_squares(residual, np.zeros(250))
+    assert fit.success
+    assert scipy.optimize.least_squares(residual, fit.x, max_nfev=5).cost > fit.cost * (1 - 1e-8)
 
 
 def test_a_loop_of_poses_closes_in_a_few_steps(rng):

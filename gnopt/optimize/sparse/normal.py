@@ -7,13 +7,13 @@ from functools import cached_property
 import numpy as np
 import scipy.sparse
 
-from gnopt.backend import Array, Sparse
+from gnopt.backend import Array, Indices, Sparse
 from gnopt.errors import InputError
 from gnopt.memory import memory_share
 from gnopt.optimize.sparse.cholesky import BandedCholesky, Cholesky, choice_of_cholesky
 from gnopt.optimize.sparse.gram import Gram
-from gnopt.optimize.sparse.patterns import block_diagonal, places_of
-from gnopt.optimize.sparse.schur import SchurReduction, reduction_for
+from gnopt.optimize.sparse.patterns import BlockLabels, block_diagonal, places_of
+from gnopt.optimize.sparse.schur import reduction_for
 
 _LEAST_SHIFT = 1e-14
 """As a share of its diagonal entry, a smaller shift would be lost in the rounding of AᵀA."""
@@ -28,6 +28,9 @@ _LONG_ROW_RATIO = 10
 _MOST_LONG_ROWS = 200
 """Each long row that is left out of the factor costs about one iteration of conjugate gradients."""
 
+_MOST_SHARED = 8
+"""Blocks that share no more parameters are nearly independent fits. A scene's cameras have more."""
+
 _TRIANGLE_ENTRY_BYTES = 100
 """For each entry of the reduced matrix: its value, and the copies of its pattern that the analysis makes."""
 
@@ -37,6 +40,7 @@ class NormalEquations:
 
     ``pivots`` are those of that factor, and ``is_whole`` is False if it is only of the reduced matrix's
     blocks. ``whole`` is the factorisation of all of it, once ``works`` has found one that fits.
+    ``stacked_fits`` labels the blocks if it ``has_blocks`` that share few parameters, and is otherwise None.
     ``error`` is the relative error of A's entries.
     """
 
@@ -47,7 +51,8 @@ class NormalEquations:
         if is_long.any():
             places = places[~is_long]
         self._reduction = reduction_for(places)
-        self.has_blocks = isinstance(self._reduction, SchurReduction)
+        self.has_blocks = self._reduction.block_of_column is not None
+        self.stacked_fits = _stacked_fits(A, self._reduction.block_of_column, is_long)
         self._gram = Gram(self._reduction.pattern, self._reduction.signs)
         self._forming_work = self._gram.work + 5 * self._reduction.pattern.nnz
         self._analysis = self._analyse()
@@ -123,6 +128,22 @@ class NormalEquations:
                     return
                 yield self._forming_work + found
         yield math.inf
+
+
+def _stacked_fits(A: Sparse, block_of_column: Indices | None, is_long: Array) -> BlockLabels | None:
+    if block_of_column is None or np.count_nonzero(block_of_column < 0) > _MOST_SHARED:
+        return None
+    is_in_block = block_of_column >= 0
+    blocks, numbers = np.unique(block_of_column[is_in_block], return_inverse=True)
+    of_columns = np.full(A.shape[1], len(blocks))
+    of_columns[is_in_block] = numbers
+
+    # A row meets one block at most, unless it is long.
+    of_rows = np.full(A.shape[0], len(blocks))
+    has_entries = np.diff(A.indptr) > 0
+    of_rows[has_entries] = np.minimum.reduceat(of_columns[A.indices], A.indptr[:-1][has_entries])
+    of_rows[is_long] = len(blocks)
+    return BlockLabels(len(blocks), of_columns, of_rows)
 
 
 def _long_rows(A: Sparse) -> Array:

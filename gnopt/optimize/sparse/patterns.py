@@ -1,11 +1,21 @@
 """Patterns of sparse matrices, and parts of them."""
 
+from typing import NamedTuple
+
 import numpy as np
 import scipy.sparse
 
 from gnopt.backend import Array, Indices, Sparse
 from gnopt.kernels.sparse_schur import Compressed
 from gnopt.matrices.explicit_jacobians import with_values
+
+
+class BlockLabels(NamedTuple):
+    """The block, from 0 to ``count`` − 1, of each column and each row. ``count`` itself stands for none."""
+
+    count: int
+    of_columns: Indices
+    of_rows: Indices
 
 
 def places_of(A: Sparse) -> Sparse:

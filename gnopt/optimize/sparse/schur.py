@@ -39,9 +39,11 @@ class Reduction:
 
     The reduced matrix is the Gram matrix of the rows with this ``pattern`` and these ``signs``. Its ``kept``
     parameters come in groups that belong together, as a camera's do, between the ``group_bounds``.
+    ``block_of_column`` labels small blocks that share no row, and is −1 for the other columns.
     """
 
-    def __init__(self, places: Sparse) -> None:
+    def __init__(self, places: Sparse, block_of_column: Indices | None = None) -> None:
+        self.block_of_column = block_of_column
         self.pattern = places
         self.signs = np.ones(places.shape[0])
         self.kept = np.arange(places.shape[1])
@@ -57,9 +59,10 @@ class Reduction:
 
 
 class SchurReduction(Reduction):
-    """``block_of_column`` labels the blocks to eliminate, and is −1 for the other columns."""
+    """The reduction that eliminates those blocks."""
 
     def __init__(self, places: Sparse, by_columns: Sparse, block_of_column: Indices) -> None:
+        self.block_of_column = block_of_column
         eliminated = np.flatnonzero(block_of_column >= 0)
         self._eliminated = eliminated[np.argsort(block_of_column[eliminated], kind="stable")]
         bounds = run_bounds(block_of_column[self._eliminated])
@@ -111,9 +114,10 @@ def reduction_for(places: Sparse) -> Reduction:
     """Return the reduction that suits a pattern."""
     rows, count = places.shape
     bounds = places.indptr[run_bounds(places.indptr)[:-1]]  # Empty rows have no span.
-    spans = places.indices[bounds[1:] - 1] - places.indices[bounds[:-1]]
-    if spans.max(initial=0) < _NARROW_BAND:
-        return Reduction(places)
+    firsts = places.indices[bounds[:-1]]
+    lasts = places.indices[bounds[1:] - 1]
+    if (lasts - firsts).max(initial=0) < _NARROW_BAND:
+        return Reduction(places, _blocks_of_band(firsts, lasts, count))
 
     by_columns = places.tocsc()
     sparsest_first = np.argsort(np.diff(by_columns.indptr), kind="stable")
@@ -121,6 +125,13 @@ def reduction_for(places: Sparse) -> Reduction:
     if (block_of_column >= 0).sum() < _LEAST_SHARE * count:
         return Reduction(places)
     return SchurReduction(places, by_columns, block_of_column)
+
+
+def _blocks_of_band(firsts: Indices, lasts: Indices, count: int) -> Indices | None:
+    """Label the runs of columns that no row joins, if all are small. Row i spans firsts[i] to lasts[i]."""
+    rows_across = np.cumsum(np.bincount(firsts, minlength=count) - np.bincount(lasts, minlength=count))
+    block_of_column = np.cumsum(np.append(0, rows_across[:-1] == 0))
+    return block_of_column if np.bincount(block_of_column).max() <= _LARGEST_BLOCK else None
 
 
 def _groups(couplings: Sparse) -> tuple[Indices, Indices]:

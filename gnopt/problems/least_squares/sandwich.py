@@ -70,7 +70,7 @@ def row_weights(loss: Loss, r: Array, leverages: Array, rank: int) -> RowWeights
 
 def suits_the_noise(loss: Loss, r: Array, rank: int) -> bool:
     """Return whether the loss's scale is large enough for the sandwich to hold."""
-    return loss.scale >= _LEAST_SCALES[loss.name] * _noise_level(r, rank)
+    return loss.scale >= _LEAST_SCALES[loss.name] * noise_level(r, rank)
 
 
 def reference_fit(fitted: Callable[[Array, Array], Array], r: Array, rank: int) -> tuple[Array, Loss]:
@@ -79,7 +79,7 @@ def reference_fit(fitted: Callable[[Array, Array], Array], r: Array, rank: int) 
     ``fitted(r, weights)`` is the part of r that weighted least squares on J's free columns explains.
     """
     for _ in range(_REFERENCE_ITERATIONS):
-        noise = max(_noise_level(r, rank), 1e-12 * abs(r).max())
+        noise = max(noise_level(r, rank), 1e-12 * abs(r).max())
         loss = Loss("cauchy", _REFERENCE_SCALE * noise)
         change = fitted(r, loss.weights(r))
         r = r - change
@@ -103,6 +103,6 @@ def widening(distances: Array, deviations: Array) -> Array:
     return np.sign(distances) * np.sqrt(np.maximum(added_variances, 0))
 
 
-def _noise_level(r: Array, rank: int) -> float:
+def noise_level(r: Array, rank: int) -> float:
     """Return the deviation of the noise without outliers. A fit can make ``rank`` residuals zero."""
     return float(np.median(np.sort(abs(r))[rank:])) / _NORMAL_MEDIAN

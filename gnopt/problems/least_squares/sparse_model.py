@@ -15,11 +15,14 @@ from gnopt.backend import Array
 from gnopt.optimize.problem import Verdict
 from gnopt.optimize.sparse.system import UNDAMPED, SparseSolver, SparseSystem
 from gnopt.optimize.sparse.vectors import dot, length
+from gnopt.problems.least_squares.block_damping import BlockDamping
+from gnopt.problems.least_squares.folds import is_at_a_fold
 from gnopt.problems.least_squares.jacobians import Point
 from gnopt.problems.least_squares.model import ResidualModel
 from gnopt.problems.least_squares.scales import or_one
-from gnopt.problems.least_squares.slow_tail import KEPT_VALUES, judge_tail
+from gnopt.problems.least_squares.slow_tail import KEPT_VALUES, has_stranded_parameters, judge_tail
 from gnopt.problems.least_squares.trail import Trail
+from gnopt.problems.least_squares.verdict import PLATEAU, ROOT, STUCK
 
 if TYPE_CHECKING:
     from gnopt.problems.least_squares.problem import LeastSquares
@@ -54,6 +57,7 @@ class SparseModel(ResidualModel):
     """Its ``slope`` is only a lower bound, since the true one would cost a solve.
 
     ``values`` are the latest costs of this descent, and end with this model's.
+    ``stacked`` is None unless the problem is a stack of small fits that are nearly independent.
     """
 
     def __init__(self, problem: "LeastSquares", point: Point, trail: Trail, solver: SparseSolver) -> None:
@@ -64,9 +68,14 @@ class SparseModel(ResidualModel):
         self.slope = self.steepest(self.norms) / (self.size or 1)
         self.values = [self.value]
         self._first_size = self.size or 1
+        earlier = None
         if isinstance(problem.latest, SparseModel):
+            earlier = problem.latest.stacked
             self.values = problem.latest.values[1 - KEPT_VALUES :] + self.values
             self._first_size = problem.latest._first_size
+        self.stacked: BlockDamping | None = None
+        if self._has_blocks and solver.normal.stacked_fits is not None:
+            self.stacked = BlockDamping(solver.normal.stacked_fits, self._scales, trail.extents, earlier)
         self._tolerance = max(min(_LOOSEST_SOLVE, self.slope, self.size / self._first_size), _TIGHTEST_SOLVE)
         # These four describe the step that was tried last, whose Av is the change.
         self._change = self.b
@@ -80,8 +89,9 @@ class SparseModel(ResidualModel):
 
     def bent(self, velocity: Array, damping: float) -> Array:
         """Return the best of a few steps along x + t·v + t²·c, where c cancels the residual's bend."""
-        predicted = self._predicted
         self._retry_factor = self.least_retry_damping(velocity) / damping
+        velocity = self._without_failed_blocks(velocity, damping)
+        predicted = self._predicted
         if not predicted > 0:
             return velocity
 
@@ -120,7 +130,12 @@ class SparseModel(ResidualModel):
         return _SHARE_OF_CURVATURE * (length(self._change) / scaled_length) ** 2
 
     def verdict(self, stuck: bool) -> Verdict | None:
-        return super().verdict(stuck) or judge_tail(self)
+        verdict = super().verdict(stuck) or judge_tail(self)
+        if verdict and verdict.message == STUCK and is_at_a_fold(self):
+            verdict = Verdict(True, "the cost is at its minimum to rounding")
+        if verdict and verdict.converged and verdict.message != ROOT and has_stranded_parameters(self):
+            return Verdict(False, PLATEAU)
+        return verdict
 
     @cached_property
     def reducible(self) -> float:
@@ -128,7 +143,23 @@ class SparseModel(ResidualModel):
 
     def reducible_by(self, free: Array) -> float:
         """Return the norm of the part of b that a full step of these parameters would remove."""
-        return length(self.A.apply(self._against(self.b, UNDAMPED, free)))
+        return length(self.A.apply(self.full_step(free)))
+
+    def full_step(self, free: Array) -> Array:
+        """Return the undamped step of these parameters."""
+        return self._system(free).solve(self.b, UNDAMPED * self._scales**2, self._tolerance)
+
+    def _without_failed_blocks(self, velocity: Array, damping: float) -> Array:
+        """Return the step with those of the stacked fits held still whose rows belie it."""
+        if self.stacked is None:
+            return velocity
+        reached = self.point.weights * self.problem.residual.tried(self.moved(velocity))
+        has_failed = self.stacked.failures(velocity, damping, self.b + self._change, self._change, reached)
+        if not has_failed.any():
+            return velocity
+        held = np.where(has_failed, 0, velocity)
+        self._predicted_decrease(held)
+        return held
 
     def _correction(self, velocity: Array, damping: float) -> Array:
         """Return the step that cancels what is not linear in the residual at x + v."""
@@ -158,4 +189,5 @@ class SparseModel(ResidualModel):
         return SparseSystem(self._solver, self.A.values, self.norms, free)
 
     def _against(self, residual: Array, damping: float, free: Array) -> Array:
-        return self._system(free).solve(residual, damping * self._scales**2, self._tolerance)
+        dampings = self.stacked.of_parameters(damping) if self.stacked else damping
+        return self._system(free).solve(residual, dampings * self._scales**2, self._tolerance)
