@@ -30,6 +30,8 @@ _LEAST_DAMPING = 1e-45
 _IDLE_STEPS = 8
 # Below this slope a step promises 10⁻¹⁰ of the objective, and one search that fails shows that it is stuck.
 _ROUGH_SLOPE = 1e-5
+# A damping of this many times the curvature leaves next to nothing of a step.
+_SMOTHERING = 100
 # Rejections multiply the damping by 2, 4, 8 and so on, so this many raise it by 10⁶³.
 _ATTEMPTS = 20
 # A step is taken if it delivers this share of the decrease that was predicted.
@@ -191,7 +193,9 @@ def _damping_factor(model: LocalModel, decrease: float, predicted: float, was_re
 
 def _has_met_roughness(model: LocalModel, move: _Move) -> bool:
     """Return whether steps of every length failed right at a minimum, as on a rough function."""
-    has_tried_all = move.is_within_noise and move.rejected >= _IDLE_STEPS and move.damping > model.curvature
+    # The rejections that raise the damping may be spread over several searches.
+    least_damping = model.curvature if move.rejected >= _IDLE_STEPS else _SMOTHERING * model.curvature
+    has_tried_all = move.is_within_noise and move.rejected > 0 and move.damping > least_damping
     return has_tried_all and model.slope < _ROUGH_SLOPE
 
 

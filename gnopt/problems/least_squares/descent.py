@@ -90,6 +90,8 @@ class Descent:
     def _resumption(self, ending: Ending, first: ResidualModel) -> ResidualModel | None:
         """Return the model from which to go on, or None if this ending stands."""
         model = ending.model
+        if model.point.draft_error:
+            return self._without_draft(model)
         has_changed_source = model.point.source is not self._jacobians.source
         if has_changed_source or self._jacobians.fall_back_if_wrong(model.point):
             return self._restart(model.x)
@@ -114,6 +116,14 @@ class Descent:
         # With iterations left, this status is only a pause for the check.
         return model if ending.status == "max_iterations" else None
 
+    def _without_draft(self, model: ResidualModel) -> ResidualModel:
+        """No ending, and no standard error, may rest on a draft of J."""
+        full = model.problem.without_draft(model)
+        if full is None:
+            return self._restart(model.x)
+        self.state.restart_at(full)
+        return full
+
     def _finds_roughness(self, model: ResidualModel) -> bool:
         """Measure the residual's roughness, unless it is known. Return whether that is news."""
         if self._jacobians.roughness:
@@ -123,6 +133,7 @@ class Descent:
 
     def _restart(self, x: Array) -> ResidualModel:
         """Forget the scales, the damping and the lack of progress that the descent so far has learned."""
+        self._jacobians.gives_drafts = False  # The check needs the full Jacobian.
         model = self._checked_model(x)
         if model is None:
             raise InputError(f"the residual has no finite differences at x = {x}; pass jac, or bounds")

@@ -21,6 +21,9 @@ from gnopt.problems.least_squares.robust import Loss
 from gnopt.problems.least_squares.tall_model import TallJacobian, TallModel, is_tall
 from gnopt.problems.least_squares.trail import Trail
 
+# A draft of J serves while the slope, and its own least singular value, are this many times its error.
+_DRAFT_MARGIN = 200
+
 
 class OutOfTrials(Exception):
     """The search may try no more points."""
@@ -81,25 +84,38 @@ class LeastSquares:
     def linearize(self, x: Array, iteration: int) -> ResidualModel | None:
         old = self.latest
         if old is None:
-            point = self.point(x)
+            point = self.point(x, self.residual(x))
             if point is not None:
                 self.latest = self._model(point, Trail.starting_at(x).through(x, point.norms))
             return self.latest
 
         # A point is seldom refused, and finding the old Jacobian again then is better than holding two.
         has_released = old.release()
-        point = self.point(x)
+        r = self.residual(x)
+        drafted = self._drafted(old, x, r)
+        if drafted is not None:
+            self.latest = drafted
+            return drafted
+        point = self.point(x, r)
         if point is not None and not self._has_leapt_onto_a_plateau(old, point):
-            self.latest = self._model(point, old.trail.through(x, point.norms, old.restrained, old.bend))
+            self.latest = self._successor(old, point)
             return self.latest
         if has_released:
             del point
             old.hold(self._point_again(old.x))
         return None
 
-    def point(self, x: Array) -> Point | None:
+    def without_draft(self, model: ResidualModel) -> ResidualModel | None:
+        """Return the model at the same point from the full Jacobian, or None if that is not finite."""
+        self.jacobians.gives_drafts = False
+        point = self.point(model.x, model.point.r)
+        if point is None:
+            return None
+        self.latest = self._successor(model, point)
+        return self.latest
+
+    def point(self, x: Array, r: Array) -> Point | None:
         """Return the residual and its Jacobian at x, or None if the Jacobian is not finite."""
-        r = self.residual(x)
         point = self._weighted(x, r, self.jacobians.at(x, r))
         if all_finite(point.norms):
             return point
@@ -117,8 +133,25 @@ class LeastSquares:
             point = self._weighted(x, r, self.jacobians.at(inside, self.residual(inside)))
         return point if all_finite(point.norms) else None
 
+    def _drafted(self, old: ResidualModel, x: Array, r: Array) -> ResidualModel | None:
+        """Return a model from a draft of J, if there is one and its error is too small to affect a step."""
+        draft = self.jacobians.draft_at(x, r)
+        if draft is None:
+            return None
+        point = self._weighted(x, r, draft.J)._replace(draft_error=draft.error)
+        if all_finite(point.norms) and not self._has_leapt_onto_a_plateau(old, point):
+            model = self._successor(old, point)
+            clear = _DRAFT_MARGIN * draft.error
+            if model.is_dense and model.slope > clear and model.normalized.values.min() > clear:
+                return model
+        self.jacobians.gives_drafts = False
+        return None
+
+    def _successor(self, old: ResidualModel, point: Point) -> ResidualModel:
+        return self._model(point, old.trail.through(point.x, point.norms, old.restrained, old.bend))
+
     def _point_again(self, x: Array) -> Point:
-        point = self.point(x)
+        point = self.point(x, self.residual(x))
         if point is None:
             raise InputError(f"the Jacobian at x = {x} was finite at first, but is not at a second call")
         return point
