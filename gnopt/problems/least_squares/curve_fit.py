@@ -79,7 +79,11 @@ def curve_fit(
     residual = data.residual(f)
     options = _translated(kwargs)
     fit = least_squares(residual, start, jac, (lower, upper), method, **options)
-    fit = past_kinks(fit, lambda x, *sides: least_squares(residual, x, jac, sides, **options), lower, upper)
+
+    def refit(x: Array, low: Array, high: Array) -> Fit:
+        return least_squares(residual, x, jac, (low, high), **options)
+
+    fit = past_kinks(fit, residual, refit, lower, upper)
     if not fit.success:
         raise ConvergenceError(f"Optimal parameters not found: {fit.message}", _named(fit, f))
 
