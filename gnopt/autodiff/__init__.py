@@ -7,7 +7,8 @@ A derivative is made in three steps, which is also the order in which to read th
 2. ``linear`` turns that graph into one that is linear in the tangents. Running it is forward mode.
 3. Running it backwards, each operation as its transpose, is reverse mode.
 
-``plans`` keeps the last two steps for a function that is differentiated again and again.
+``plans`` keeps the last two steps for a function that is differentiated again and again. For a whole
+Jacobian at many points there are ``replay``, on arrays, and ``scalars``, for long loops.
 ``transforms`` puts all this together as ``jvp``, ``vjp``, ``grad`` and so on. Where a function may behave
 otherwise on plain arrays than on traced ones, ``incidents`` notes it and ``verification`` checks it.
 """
@@ -16,7 +17,7 @@ from gnopt.autodiff import lineage
 from gnopt.autodiff.checker import check_derivatives
 from gnopt.autodiff.custom import linear_primitive, primitive
 from gnopt.autodiff.functions import cube, relu, round_straight_through, sigmoid, sigmoid_derivative, uniform
-from gnopt.autodiff.interface.matrix_functions import expm, solve_triangular
+from gnopt.autodiff.interface.matrix_functions import expm, solve, solve_triangular
 from gnopt.autodiff.interface.reductions import logsumexp
 from gnopt.autodiff.interface.sparse_twins import (
     coo_array,
@@ -59,6 +60,7 @@ __all__ = [
     "round_straight_through",
     "sigmoid",
     "sigmoid_derivative",
+    "solve",
     "solve_triangular",
     "spherical_in",
     "spherical_jn",

@@ -334,7 +334,7 @@ def trace(function: Callable[..., Array], *inputs: Array) -> tuple[Graph, list[A
     with collecting_refusals() as refusals, _collector_paused():
         try:
             result = _run(function, recording, inputs)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RuntimeError) as error:
             raise_if_twin_exists(error)
             if isinstance(error.__cause__, TracingError):  # NumPy's item assignment hides the real cause.
                 raise error.__cause__ from None

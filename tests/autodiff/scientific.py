@@ -39,6 +39,10 @@ SPECIAL = {
     **each("beta betaln xlog1py", lambda f, x: f(1 + x, 2 + x[::-1])),
     **each("betainc hyp1f1", lambda f, x: f(1.5, 2, abs(x))),
     "hyp2f1": lambda x: sp.hyp2f1(0.5, 1, 2.5, x),
+    "narrow orders": lambda x: flat(
+        sp.hyp1f1(np.uint8(255), 300, x), sp.hyp2f1(np.int8(12), np.int8(11), np.int8(127), x)
+    ),
+    "0·log 0": lambda x: flat(sp.xlogy(GRID[:2] * 0, GRID[:2]) * x[0], sp.xlogy(GRID, GRID * (1 + x))),
     "sici": lambda x: flat(*sp.sici(1 + x)),
     "lambertw": lambda x: flat(sp.lambertw(1 + x, tol=1e-14), sp.lambertw(1j + x, -1, 1e-14)),
     "voigt": lambda x: sp.voigt_profile(x[0] + GRID**4, 1 + x[1], 1 + x[2]),
@@ -58,6 +62,7 @@ MATRICES = {
     "pinv": lambda x: flat(linalg.pinv(x.reshape(2, 3)), linalg.pinv(x.reshape(3, 2))),
     "powers": lambda x: flat(linalg.matrix_power(square(x), -3), linalg.multi_dot([x[:3], square(x), x[3:]])),
     "triangular": lambda x: ad.solve_triangular(square(x), x[:3], lower=True),
+    "solve": lambda x: flat(ad.solve(square(x), x[:3]), ad.solve(square(x), x.reshape(3, 2))),
     "kron": lambda x: np.kron(x[:2], x.reshape(2, 3)),
     "vecdot": lambda x: np.vecdot(x.reshape(2, 3), x[:3]),
     "expm": lambda x: ad.expm(-square(x) * GRID[:, None, None]),
@@ -71,6 +76,8 @@ NUMERICS = {
     "piecewise": lambda x: np.piecewise(x, [x > 0, x > 0.6], [np.log, x[0], lambda x: x**2]),
     "block": lambda x: np.block([[x[:4].reshape(2, 2), x[4:, None]], [np.zeros((1, 2)), x[0]]]),
     "insert": lambda x: flat(np.insert(x, [0, 2], 1), np.insert(GRID, 1, x[:2]), np.dstack([x, GRID])),
+    "flips": lambda x: np.flipud(x.reshape(2, 3)) * np.fliplr(x.reshape(2, 3)),
+    "signs": lambda x: flat(np.fmod(3 * x, x[::-1]), np.copysign(x, x[::-1] - 0.25) * x),
     "meshgrid": lambda x: np.hypot(*np.meshgrid(x, GRID[:2])),
     "bincount": lambda x: np.bincount(ROWS, x, minlength=4),
     "ends": lambda x: flat(np.diff(x, prepend=0, append=x[:2]), np.interp(4 * x, GRID, x, x[0], 0)),

@@ -112,3 +112,18 @@ def test_equal_numbers_of_other_types_or_signs_stay_apart():
     np.testing.assert_array_equal(autodiff.vjp(f, POINT)[0], [np.pi, -np.pi])
     graph, values = trace(lambda p: (p * np.float64(2)).sum() * 0 + p * 2.0, POINT.astype(np.float32))
     assert values[graph.operations[graph.outputs[0]].operands[1]].dtype == np.float32
+
+
+def test_a_loop_of_take_and_add_at_records_only_the_entries_that_it_touches():
+    def assembled(x):
+        forces = np.zeros_like(x)
+        for k in range(len(x) - 1):
+            nodes = [k, k + 1, k]
+            np.add.at(forces, nodes, np.take(x, nodes) ** 2)
+        return forces
+
+    x = np.linspace(1, 2, 300)
+    graph, values = trace(assembled, x)
+    np.testing.assert_allclose(values[graph.outputs[0]], assembled(x))
+    assert sum(np.size(value) for value in values if getattr(value, "base", None) is None) < 100 * len(x)
+    np.testing.assert_allclose(autodiff.grad(lambda x: assembled(x).sum())(x), 2 * assembled(x) / x)

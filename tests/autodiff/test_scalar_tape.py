@@ -175,3 +175,20 @@ def test_random_programs(count):
             found = tape(nearby).jacobian @ np.cos(7 * x).ravel()
             np.testing.assert_allclose(found, [slope], atol=1e-8, err_msg=source)
     assert taped > count / 3
+
+
+@pytest.mark.parametrize("name", WRITING_LOOPS)
+def test_the_jacobian_of_a_loop_s_jacobian(name):
+    """The inner derivative's operations have a leading axis of directions."""
+    inner = autodiff.jacobian(lambda p: WRITING_LOOPS[name](p, 12))
+    expected = differences(inner, TRACED_AT)
+    np.testing.assert_allclose(autodiff.jacobian(inner)(TRACED_AT), expected, rtol=1e-5, atol=1e-6)
+
+
+def test_a_product_of_masks_is_a_truth_value():
+    def f(p):
+        for _ in range(100):
+            p = np.sin(p) * ((p > -9) @ (p > -9))
+        return p
+
+    np.testing.assert_allclose(autodiff.jacobian(f)(TRACED_AT), differences(f, TRACED_AT), atol=1e-8)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.fft
 import scipy.linalg
+import scipy.ndimage
 import scipy.sparse
 import scipy.sparse.linalg
 import scipy.special as sp
@@ -148,3 +149,18 @@ def test_a_refusal_names_the_twin_and_differences_still_fit(name):
     data = model(truth)
     fit = gnopt.least_squares(lambda p: model(p) - data, [0.2, 1.0])
     np.testing.assert_allclose(fit.x, truth, rtol=1e-6)
+
+
+def test_a_traced_sparse_matrix_does_not_follow_later_writes_to_its_source():
+    def f(x):
+        source = SPARSE.tocoo()
+        scaled = x[0] * source
+        source.row[:] = 0
+        return scaled @ x
+
+    np.testing.assert_allclose(autodiff.vjp(f, X)[0], X[0] * (SPARSE @ X))
+
+
+def test_a_compiled_filter_is_refused():
+    with pytest.raises(gnopt.errors.TracingError, match="object array"):
+        autodiff.jacobian(lambda x: scipy.ndimage.gaussian_filter1d(x, 1.0))(X)

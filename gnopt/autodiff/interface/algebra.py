@@ -209,6 +209,12 @@ def _ignoring_nan(extreme: Callable[[Array, Array], Array], a: Array, b: Array) 
     return select(np.isnan(a), b, select(np.isnan(b), a, extreme(a, b)))
 
 
+def _times_logarithm(x: Array, logarithm: Callable[[Array], Array], y: Array) -> Array:
+    """0·log 0 is 0, and SciPy gives no warning for it."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return scale(x, logarithm(y))
+
+
 COMPOSED_UFUNCS: dict[str, Callable[..., Any]] = {
     "matmul": _matmul,
     "positive": lambda x: x * 1,
@@ -221,8 +227,8 @@ COMPOSED_UFUNCS: dict[str, Callable[..., Any]] = {
     "rad2deg": lambda x: x * (180 / math.pi),
     "degrees": lambda x: x * (180 / math.pi),
     "psi": lambda x: polygamma(x, order=0),
-    "xlogy": lambda x, y: scale(x, np.log(y)),
-    "xlog1py": lambda x, y: scale(x, np.log1p(y)),
+    "xlogy": lambda x, y: _times_logarithm(x, np.log, y),
+    "xlog1py": lambda x, y: _times_logarithm(x, np.log1p, y),
     "heaviside": lambda x, at_zero: select(np.equal(x, 0), at_zero, (np.sign(x) + 1) / 2),
     "fmax": lambda a, b: _ignoring_nan(np.maximum, a, b),
     "fmin": lambda a, b: _ignoring_nan(np.minimum, a, b),

@@ -13,7 +13,7 @@ from gnopt.autodiff.interface.registry import implements, twin
 from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.primitives import decompositions
 from gnopt.autodiff.primitives.elementwise import select
-from gnopt.autodiff.primitives.products import matmul, solve
+from gnopt.autodiff.primitives.products import matmul
 from gnopt.autodiff.primitives.structure import cast, swap
 from gnopt.autodiff.tracer import Primitive
 from gnopt.backend import Array, namespace
@@ -128,6 +128,12 @@ def solve_triangular(a: Any, b: Any, *, lower: bool = False) -> Array:
     return np.linalg.solve(np.tril(a) if lower else np.triu(a), operand(b))
 
 
+@twin(scipy.linalg.solve)
+def solve(a: Any, b: Any) -> Array:
+    """SciPy's ``solve`` for a general matrix: a⁻¹b. Either may be traced."""
+    return np.linalg.solve(_square(a), operand(b))
+
+
 def _halvings(A: Array) -> Array:
     xp = namespace(A)
     norms = abs(A).sum(axis=-2, keepdims=True).max(axis=-1, keepdims=True)
@@ -167,4 +173,4 @@ def _pade_approximant(A: Array) -> Array:
 
     even = series(_PADE_COEFFICIENTS[0::2])
     odd = matmul(A, series(_PADE_COEFFICIENTS[1::2]))
-    return solve(even - odd, even + odd)
+    return np.linalg.solve(even - odd, even + odd)

@@ -12,6 +12,10 @@ from gnopt.autodiff.primitives.structure import assemble, scatter, take
 from gnopt.autodiff.tracer import Tracer, concrete
 from gnopt.backend import Array
 
+_FEW_PLACES = 16
+"""An ``add.at`` with this many times fewer values than its target has entries writes to those entries alone.
+A loop over the elements of a mesh then does not keep a copy of the whole target for each element."""
+
 
 @implements_each(np.roll, np.tile, np.repeat, np.take, np.take_along_axis, np.delete)
 @implements_each(np.diag, np.diagonal, np.tril, np.triu, np.fft.fftshift, np.fft.ifftshift)
@@ -23,6 +27,8 @@ def _rearranged(function: Callable[..., Array], a: Array, *args: Any, **kwargs: 
     a = operand(a)
     settings = {name: on_host(value) for name, value in kwargs.items()}
     sources = function(positions(a.shape) + 1, *map(on_host, args), **settings)
+    if sources.all():  # Then a loop that takes a few entries does not copy all of them in each step.
+        return reshape(take(ravel(a), sources.ravel() - 1), sources.shape)
     after_the_zero = ((1, a.size + 1, 1),)
     entries = assemble(ravel(a), ranges=(after_the_zero,), shape=(a.size + 1,))
     return reshape(take(entries, sources.ravel()), sources.shape)
@@ -90,7 +96,11 @@ def add_at(target: Array, index: Any, values: Array) -> None:
     plain_index = tuple(map(on_host, index)) if isinstance(index, tuple) else on_host(index)
     places = np.asarray(positions(target.shape)[plain_index])
     terms = ravel(np.broadcast_to(operand(values), places.shape))
-    target += reshape(scatter(terms, places.ravel(), length=target.size), target.shape)
+    if places.size * _FEW_PLACES >= target.size or not places.size:
+        target += reshape(scatter(terms, places.ravel(), length=target.size), target.shape)
+        return
+    distinct, place_of_term = np.unique(places.ravel(), return_inverse=True)
+    target[np.unravel_index(distinct, target.shape)] += scatter(terms, place_of_term, length=len(distinct))
 
 
 @implements(np.sort)

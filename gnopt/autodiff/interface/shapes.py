@@ -165,6 +165,16 @@ def _flip(m: Array, axis: Any = None) -> Array:
     return m[tuple(index)]
 
 
+@implements(np.flipud)
+def _flipud(m: Array) -> Array:
+    return _flip(m, 0)
+
+
+@implements(np.fliplr)
+def _fliplr(m: Array) -> Array:
+    return _flip(m, 1)
+
+
 # Joining
 
 

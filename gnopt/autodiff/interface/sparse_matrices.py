@@ -47,7 +47,7 @@ def sparse_or_dense(value: Any) -> Any:
         return operand(value)
     if value.ndim != 2:
         raise refusal("a sparse array has derivative rules only if it has two axes")
-    entries = value.tocoo()
+    entries = value.tocoo(copy=True)  # Its owner may write to it later.
     is_spmatrix = isinstance(value, scipy.sparse.spmatrix)
     return SparseMatrix(entries.data, entries.row, entries.col, entries.shape, is_spmatrix)
 

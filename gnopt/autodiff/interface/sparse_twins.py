@@ -10,7 +10,7 @@ import scipy.sparse.linalg
 
 from gnopt.autodiff.incidents import refusal
 from gnopt.autodiff.inside_scipy import TWINS
-from gnopt.autodiff.interface.registry import holds_traced, twin
+from gnopt.autodiff.interface.registry import twin
 from gnopt.autodiff.interface.shapes import concatenate, operand, positions
 from gnopt.autodiff.interface.sparse_matrices import SparseMatrix, sparse_or_dense
 from gnopt.autodiff.primitives.sparse import sparse_solve
@@ -94,10 +94,7 @@ class SparseLU:
 
 def splu(A: Any) -> SparseLU:
     """SciPy's ``splu``, with only ``solve``. The matrix and the right-hand sides may be traced."""
-    matrix = sparse_or_dense(A if isinstance(A, SparseMatrix) else coo_array(A))
-    if not holds_traced(matrix.values):  # Its owner may write to it between solves.
-        matrix = replace(matrix, values=matrix.values.copy())
-    return SparseLU(matrix)
+    return SparseLU(sparse_or_dense(A if isinstance(A, SparseMatrix) else coo_array(A)))
 
 
 def factorized(A: Any) -> Callable[..., Array]:

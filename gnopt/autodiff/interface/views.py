@@ -18,7 +18,7 @@ from gnopt.backend import Array, Indices
 
 VIEW_FUNCTIONS = {np.reshape, np.ravel, np.squeeze, np.expand_dims, np.atleast_1d, np.atleast_2d}
 VIEW_FUNCTIONS |= {np.transpose, np.swapaxes, np.moveaxis, np.matrix_transpose, np.flip, np.broadcast_to}
-VIEW_FUNCTIONS |= {np.diag, np.diagonal, np.split, np.array_split}
+VIEW_FUNCTIONS |= {np.diag, np.diagonal, np.split, np.array_split, np.flipud, np.fliplr}
 """The functions whose result may share its entries with the argument."""
 
 _NEVER_READ = -1

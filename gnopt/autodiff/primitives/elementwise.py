@@ -267,6 +267,8 @@ arctan2 = _ufunc(
 )
 logaddexp = _ufunc("logaddexp", lambda y, a, b: sigmoid(a - b), lambda y, a, b: sigmoid(b - a))
 remainder = _ufunc("remainder", lambda *_: 1, lambda y, a, b: -floor_divide(a, b))
+fmod = _ufunc("fmod", lambda *_: 1, lambda y, a, b: rint((y - a) / b))
+copysign: Primitive = _ufunc("copysign", lambda y, a, b: sign(a) * sign(y), lambda *_: 0.0)
 
 scale: Primitive = pointwise("scale", _scale, lambda y, a, b: b, lambda y, a, b: a)
 """A product in which zero beats infinity and NaN, so that a dropped branch cannot spoil a derivative."""

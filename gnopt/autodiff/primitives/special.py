@@ -114,10 +114,13 @@ gammainc = with_orders("gammainc", 1, lambda y, a, x: _gamma_density(a, x))
 gammaincc = with_orders("gammaincc", 1, lambda y, a, x: -_gamma_density(a, x))
 betainc = with_orders("betainc", 2, lambda y, a, b, x: _beta_density(a, b, x))
 
-# Hypergeometric functions, and those whose slopes they give without cancellation at 0
+# Hypergeometric functions, and those whose slopes they give without cancellation at 0. Orders may be small
+# integers, which would wrap around, so they are shifted by 1.0.
 
-hyp1f1: Primitive = with_orders("hyp1f1", 2, lambda y, a, b, x: a / b * hyp1f1(a + 1, b + 1, x))
-hyp2f1: Primitive = with_orders("hyp2f1", 3, lambda y, a, b, c, x: a * b / c * hyp2f1(a + 1, b + 1, c + 1, x))
+hyp1f1: Primitive = with_orders("hyp1f1", 2, lambda y, a, b, x: a / b * hyp1f1(a + 1.0, b + 1.0, x))
+hyp2f1: Primitive = with_orders(
+    "hyp2f1", 3, lambda y, a, b, c, x: a / c * b * hyp2f1(a + 1.0, b + 1.0, c + 1.0, x)
+)
 exprel = special("exprel", lambda y, x: hyp1f1(2.0, 3.0, x) / 2)
 ellipk = special("ellipk", lambda y, m: math.pi / 8 * hyp2f1(1.5, 1.5, 2.0, m))
 ellipe = _beyond_cupy("ellipe", lambda y, m: -math.pi / 8 * hyp2f1(0.5, 1.5, 2.0, m))

@@ -111,7 +111,11 @@ def _spelt_together(graph: Graph, values: Sequence[Array], starts: Indices, writ
         raise Unsuited
     operands = np.fromiter(chain.from_iterable(map(attrgetter("operands"), operations)), np.intp)
     operand_starts = starts[operands].reshape(len(slots), -1)
-    return spelt(primitive.name, Group(graph, operations, operand_starts, dtypes == _BOOLEAN, writer))
+    group = Group(graph, operations, operand_starts, dtypes == _BOOLEAN, writer)
+    registers = spelt(primitive.name, group)
+    # With any other number, all later registers would be mistaken for their neighbours.
+    assert registers.size == len(slots) * math.prod(group.shape)
+    return registers
 
 
 def _leaf_values(leaves: list[Array]) -> Array:

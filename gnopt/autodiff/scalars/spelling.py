@@ -23,6 +23,8 @@ PICKING = {"entry", "slice"}
 _MOST_SCATTERED = 256
 """The terms of a scatter are added one by one, in Python. For more, a replay on whole arrays is quicker."""
 
+_SUMS = {"matmul", "scatter", "sum", "cumsum"}
+
 _ON_TRUTH_VALUES = {
     "bitwise_and": Code.logical_and,
     "bitwise_or": Code.logical_or,
@@ -70,6 +72,8 @@ def can_spell(name: str) -> bool:
 
 def spelt(name: str, group: Group) -> Indices:
     """Return the registers of the results of a group of operations, whose primitive has this name."""
+    if group.is_boolean and name in _SUMS:  # NumPy's sum of truth values, as a truth value, is their "or".
+        raise Unsuited
     if name in _RULES:
         return _RULES[name](group)
     code = _ON_TRUTH_VALUES.get(name) or Code[name]
@@ -93,6 +97,13 @@ def _cast(group: Group) -> Indices:
     if group.params["dtype"] != "float64":
         raise Unsuited
     return group.operand(0)
+
+
+def _vector(group: Group) -> Indices:
+    """Inside another derivative the operands are tangents, which have axes of their own."""
+    stack = group.shape[:-1]
+    offsets = np.arange(math.prod(stack))[:, None]
+    return (group.starts[:, None, :] + offsets).reshape(len(group.operations), *group.shape)
 
 
 def _picked(group: Group, indices: list[Indices]) -> Indices:
@@ -230,7 +241,7 @@ _RULES: dict[str, Callable[[Group], Indices]] = {
     "permute": _moved,
     "cast": _cast,
     "guard": lambda group: group.operand(0),
-    "vector": lambda group: group.starts,
+    "vector": _vector,
     "entry": _entry,
     "slice": _slice,
     "take": _take,
