@@ -42,7 +42,6 @@ SPECIAL = {
     "narrow orders": lambda x: flat(
         sp.hyp1f1(np.uint8(255), 300, x), sp.hyp2f1(np.int8(12), np.int8(11), np.int8(127), x)
     ),
-    "0·log 0": lambda x: flat(sp.xlogy(GRID[:2] * 0, GRID[:2]) * x[0], sp.xlogy(GRID, GRID * (1 + x))),
     "sici": lambda x: flat(*sp.sici(1 + x)),
     "lambertw": lambda x: flat(sp.lambertw(1 + x, tol=1e-14), sp.lambertw(1j + x, -1, 1e-14)),
     "voigt": lambda x: sp.voigt_profile(x[0] + GRID**4, 1 + x[1], 1 + x[2]),

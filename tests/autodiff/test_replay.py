@@ -56,8 +56,8 @@ def random_residual(seed):
 AS_IF_LARGE = {
     "as they are": {},
     "patches": {"tangents.MOST_LANES": 1, "tangents.DENSE_SHARE": 1e9}
-    | {"linear_maps.DENSE_SHARE": 2, "tangents._WIDEST_STENCIL": 0},
-    "stacks": {"linear_maps._SHORT_SUM": 1, "tape._LEAST_FOR_LAYOUT": 4, "tape._SHORT_AXIS": 3},
+    | {"sums.DENSE_SHARE": 2, "tangents._WIDEST_STENCIL": 0},
+    "stacks": {"sums._SHORT_SUM": 1, "tape._LEAST_FOR_LAYOUT": 4, "tape._SHORT_AXIS": 3},
     "one stack": {"forward._LONG_GRAPH": 0},
 }
 

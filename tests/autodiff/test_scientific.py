@@ -164,3 +164,8 @@ def test_a_traced_sparse_matrix_does_not_follow_later_writes_to_its_source():
 def test_a_compiled_filter_is_refused():
     with pytest.raises(gnopt.errors.TracingError, match="object array"):
         autodiff.jacobian(lambda x: scipy.ndimage.gaussian_filter1d(x, 1.0))(X)
+
+
+@pytest.mark.filterwarnings("error")
+def test_zero_times_its_logarithm_gives_no_warning():
+    np.testing.assert_allclose(autodiff.grad(lambda p: sp.xlogy(GRID, p * GRID).sum())(2.0), GRID.sum() / 2)

@@ -21,7 +21,7 @@ _REDUCTIONS: dict[Any, Any] = {np.add: np.sum, np.multiply: np.prod, np.maximum:
 
 _COMPARISONS = {np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal}
 
-_KINKED_AT_ZERO = {np.absolute, np.fabs, np.sign}
+_KINKED_AT_ZERO = {np.absolute, np.fabs, np.copysign, np.sign}
 
 _CLOSE_CALL = 1e-5
 """A comparison is a close call if its sides are this near, as in the last steps of an iteration. The margin

@@ -13,7 +13,8 @@ import numpy as np
 
 from gnopt.autodiff.incidents import refusal
 from gnopt.autodiff.interface.registry import implements
-from gnopt.autodiff.interface.shapes import operand, positions
+from gnopt.autodiff.interface.shapes import operand
+from gnopt.autodiff.primitives.structure import positions
 from gnopt.backend import Array
 
 

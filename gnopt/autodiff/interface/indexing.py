@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.autodiff.interface.shapes import on_host, placeholder, positions, ravel, reshape
+from gnopt.autodiff.interface.shapes import on_host, placeholder, ravel, reshape
 from gnopt.autodiff.primitives import structure
+from gnopt.autodiff.primitives.structure import positions
 from gnopt.autodiff.tracer import Tracer
 from gnopt.backend import Array
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from gnopt.autodiff.interface import indexing
 from gnopt.autodiff.interface.pieces import Pieces
-from gnopt.autodiff.interface.shapes import positions
+from gnopt.autodiff.primitives.structure import positions
 from gnopt.autodiff.tracer import Tracer, concrete
 from gnopt.backend import Array, Indices
 

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from gnopt.autodiff.interface import indexing
-from gnopt.autodiff.interface.shapes import concatenate, positions, reshape
+from gnopt.autodiff.interface.shapes import concatenate, reshape
 from gnopt.autodiff.primitives import structure
+from gnopt.autodiff.primitives.structure import positions
 from gnopt.autodiff.tracer import Tracer
 from gnopt.backend import Array, Indices
 

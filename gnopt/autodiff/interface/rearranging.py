@@ -7,8 +7,8 @@ import numpy as np
 
 from gnopt.autodiff.incidents import refusal
 from gnopt.autodiff.interface.registry import FUNCTIONS, implements, implements_each
-from gnopt.autodiff.interface.shapes import concatenate, on_host, operand, positions, ravel, reshape
-from gnopt.autodiff.primitives.structure import assemble, scatter, take
+from gnopt.autodiff.interface.shapes import concatenate, on_host, operand, ravel, reshape
+from gnopt.autodiff.primitives.structure import assemble, positions, scatter, take
 from gnopt.autodiff.tracer import Tracer, concrete
 from gnopt.backend import Array
 

@@ -1,7 +1,6 @@
 """Making one array of whatever a user passes, and NumPy's functions that reshape, join and split arrays."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -15,7 +14,7 @@ from gnopt.autodiff.primitives import structure
 from gnopt.autodiff.primitives.guard import decided
 from gnopt.autodiff.primitives.structure import Shape, assemble, shape_of
 from gnopt.autodiff.tracer import Operand, Tracer
-from gnopt.backend import Array, Indices, is_sparse, namespace, on_device, to_host
+from gnopt.backend import Array, is_sparse, namespace, on_device, to_host
 from gnopt.errors import InputError
 from gnopt.tensors import as_array
 
@@ -88,11 +87,6 @@ def on_host(indices: Any) -> Any:
 def placeholder(shape: Shape) -> Array:
     """Return a read-only array that takes no memory, on which NumPy can check arguments and find shapes."""
     return np.broadcast_to(False, shape)
-
-
-def positions(shape: Shape) -> Indices:
-    """Return the row-major position of each entry."""
-    return np.arange(math.prod(shape)).reshape(shape)
 
 
 # Reshaping

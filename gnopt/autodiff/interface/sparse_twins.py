@@ -11,10 +11,10 @@ import scipy.sparse.linalg
 from gnopt.autodiff.incidents import refusal
 from gnopt.autodiff.inside_scipy import TWINS
 from gnopt.autodiff.interface.registry import twin
-from gnopt.autodiff.interface.shapes import concatenate, operand, positions
+from gnopt.autodiff.interface.shapes import concatenate, operand
 from gnopt.autodiff.interface.sparse_matrices import SparseMatrix, sparse_or_dense
 from gnopt.autodiff.primitives.sparse import sparse_solve
-from gnopt.autodiff.primitives.structure import take
+from gnopt.autodiff.primitives.structure import positions, take
 from gnopt.backend import Array
 from gnopt.checks import one_of
 

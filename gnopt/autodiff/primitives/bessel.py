@@ -11,7 +11,7 @@ import numpy as np
 import scipy.special
 
 from gnopt.autodiff.primitives.elementwise import allow_complex, elementwise, scale, select, sign, special
-from gnopt.autodiff.primitives.special import on_host, with_orders
+from gnopt.autodiff.primitives.special import by_way_of_host, with_orders
 from gnopt.autodiff.tracer import Primitive
 from gnopt.backend import Array
 
@@ -100,7 +100,7 @@ def _spherical(name: str, sign_below: int, sign_above: int) -> Callable[..., Arr
         above = sign_above * (n + 1) * primitive(x, n + 1)
         return (below + above) / (2 * n + 1)
 
-    primitive = elementwise(name, on_host(lambda x, n: function(n, x)), lambda y, x, n: slope(x, n))
+    primitive = elementwise(name, by_way_of_host(lambda x, n: function(n, x)), lambda y, x, n: slope(x, n))
     allow_complex(primitive)
     return lambda x, n, derivative: slope(x, n) if derivative else primitive(x, n)
 

@@ -50,7 +50,7 @@ def with_orders(name: str, count: int, partial: Partial) -> Primitive:
     return _beyond_cupy(name, *[by_order] * count, partial)
 
 
-def on_host(function: Callable[..., Array]) -> Callable[..., Array]:
+def by_way_of_host(function: Callable[..., Array]) -> Callable[..., Array]:
     """Return the same function for arrays on any device, from which they are fetched."""
 
     def compute(*operands: Array) -> Array:
@@ -64,7 +64,7 @@ def on_host(function: Callable[..., Array]) -> Callable[..., Array]:
 
 def _beyond_cupy(name: str, *partials: Partial) -> Primitive:
     """Return the primitive for a function of ``scipy.special`` that CuPy may lack."""
-    return elementwise(name, on_host(getattr(scipy.special, name)), *partials)
+    return elementwise(name, by_way_of_host(getattr(scipy.special, name)), *partials)
 
 
 # Error functions
@@ -130,17 +130,17 @@ ellipe = _beyond_cupy("ellipe", lambda y, m: -math.pi / 8 * hyp2f1(0.5, 1.5, 2.0
 expi = special("expi", lambda y, x: exp(x) / x)
 exp1 = special("exp1", lambda y, x: -exp(-x) / x)
 sine_integral = elementwise(
-    "sine_integral", on_host(lambda x: scipy.special.sici(x)[0]), lambda y, x: np.sinc(x / math.pi)
+    "sine_integral", by_way_of_host(lambda x: scipy.special.sici(x)[0]), lambda y, x: np.sinc(x / math.pi)
 )
 cosine_integral = elementwise(
-    "cosine_integral", on_host(lambda x: scipy.special.sici(x)[1]), lambda y, x: cos(x) / x
+    "cosine_integral", by_way_of_host(lambda x: scipy.special.sici(x)[1]), lambda y, x: cos(x) / x
 )
 allow_complex(expi, exp1)
 
 # Lambert's function
 
 wrightomega = _beyond_cupy("wrightomega", lambda y, x: y / (1 + y))
-lambertw = elementwise("_lambertw", on_host(scipy.special.lambertw), lambda y, *_: exp(-y) / (1 + y))
+lambertw = elementwise("_lambertw", by_way_of_host(scipy.special.lambertw), lambda y, *_: exp(-y) / (1 + y))
 """W(z, branch, tolerance). It has the name of the ufunc to which SciPy's function hands its arguments."""
 lambertw.ufunc = vars(scipy.special._ufuncs).get(lambertw.name)
 allow_complex(wrightomega, lambertw)
@@ -184,7 +184,7 @@ def _voigt_series(u: Array, sigma: Array, order: int) -> Array:
 
 complex_voigt = elementwise(
     "complex_voigt",
-    on_host(_complex_voigt),
+    by_way_of_host(_complex_voigt),
     lambda y, u, sigma: voigt_derivative(u, sigma, y, order=1),
     lambda y, u, sigma: sigma * voigt_derivative(u, sigma, y, order=2),
 )

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from gnopt.autodiff.tracer import Operand, Primitive, Tangents, dtype_of, is_complex
-from gnopt.backend import Array, is_device, namespace, read_only, sums
+from gnopt.backend import Array, Indices, is_device, namespace, read_only, sums
 
 Shape: TypeAlias = tuple[int, ...]
 Ranges: TypeAlias = tuple[tuple[int, int, int], ...]
@@ -24,6 +24,11 @@ class Region(NamedTuple):
 
 def shape_of(value: Operand) -> Shape:
     return getattr(value, "shape", ())
+
+
+def positions(shape: Shape) -> Indices:
+    """Return the row-major position of each entry."""
+    return np.arange(math.prod(shape)).reshape(shape)
 
 
 @cache

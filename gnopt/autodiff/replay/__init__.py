@@ -6,7 +6,8 @@ derivatives that are not structurally zero.
 
 - ``tape`` collects those calls and simplifies them, and ``program`` runs them.
 - ``tangents`` holds the derivative of one array by all parameters. Its parts are ``lanes`` and ``patches``.
-- ``linear_maps`` says what each linear primitive does to such a tangent.
+- ``linear_maps`` says what each linear primitive does to such a tangent, with ``moves``, ``sums`` and
+  ``matrix_maps``.
 - ``forward`` reduces every other primitive to those, by its own derivative rule.
 - ``forms`` puts the result together as a dense or a sparse matrix, and ``plan`` is the whole.
 - ``forgetting`` keeps the trace itself small on long data.

@@ -18,13 +18,16 @@ from gnopt.autodiff.primitives.determinant import determinant
 from gnopt.autodiff.primitives.guard import guard
 from gnopt.autodiff.primitives.structure import Shape, shape_of
 from gnopt.autodiff.replay.lanes import Columns, padded
-from gnopt.autodiff.replay.linear_maps import LINEAR_MAPS, broadcast_to, on_dense_stacks, summed
+from gnopt.autodiff.replay.linear_maps import LINEAR_MAPS
+from gnopt.autodiff.replay.moves import broadcast_to
+from gnopt.autodiff.replay.sums import summed
 from gnopt.autodiff.replay.tangents import (
     MOST_LANES,
     Tangent,
     added,
     combined,
     dense_stack,
+    on_dense_stacks,
     parameters_of,
     tidied,
 )

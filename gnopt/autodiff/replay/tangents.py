@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gnopt.autodiff.graph import Operation
 from gnopt.autodiff.primitives.structure import Shape
 from gnopt.autodiff.replay.lanes import ABSENT, Columns, Lanes, add_lane
 from gnopt.autodiff.replay.patches import (
@@ -120,6 +121,15 @@ def densified(tape: Tape, tangent: Tangent) -> Tangent:
     if not len(parameters):
         return Tangent(tangent.shape, {})
     return Tangent(tangent.shape, {Columns.of(parameters): dense_stack(tape, tangent, parameters)})
+
+
+def on_dense_stacks(tape: Tape, operation: Operation, *operands: Any) -> Tangent:
+    """Apply any linear primitive, with every entry of its result taken to depend on every parameter."""
+    assert operation.primitive is not None
+    parameters = parameters_of(*[operand for operand in operands if isinstance(operand, Tangent)])
+    nodes = [dense_stack(tape, a, parameters) if isinstance(a, Tangent) else a for a in operands]
+    stack = tape.apply(operation.primitive, nodes, operation.params, (len(parameters), *operation.shape))
+    return Tangent(operation.shape, {Columns.of(parameters): stack})
 
 
 def is_stack_of_columns(tangent: Tangent) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from gnopt.autodiff.primitives import elementwise, structure
-from gnopt.autodiff.primitives.structure import Ranges, Shape
+from gnopt.autodiff.primitives.structure import Ranges, Shape, index_of
 from gnopt.autodiff.tracer import Primitive
 from gnopt.backend import Array, is_number
 
@@ -222,11 +222,11 @@ class Tape:
     def extract(self, node: Node, ranges: Ranges, shape: Shape) -> Node:
         if not ranges:
             return node
-        return self.call(operator.itemgetter(slices(ranges)), (node,), shape, ("extract", ranges))
+        return self.call(operator.itemgetter(index_of(ranges)), (node,), shape, ("extract", ranges))
 
     def assemble(self, pieces: Sequence[Node], ranges: Sequence[Ranges], shape: Shape) -> Node:
         """Return the sum of pieces, each broadcast into its ranges of a zero array."""
-        function = partial(_assembled, shape, list(map(slices, ranges)))
+        function = partial(_assembled, shape, list(map(index_of, ranges)))
         return self.call(function, tuple(pieces), shape, ("assemble", tuple(ranges), shape))
 
 
@@ -237,11 +237,6 @@ def joint_shape(*shapes: Shape) -> Shape:
     if len(distinct) == 1:
         return distinct.pop()
     return np.broadcast_shapes(*shapes)
-
-
-def slices(ranges: Ranges) -> tuple[Any, ...]:
-    """Return the index that takes these ranges of the trailing axes."""
-    return structure.index_of(ranges)
 
 
 def is_thin(shape: Shape) -> bool:
