@@ -9,6 +9,7 @@ Other functions fail on a traced value. If ``autodiff`` has one of the same name
 import sys
 import traceback
 from abc import ABCMeta
+from collections.abc import Callable
 from types import BuiltinMethodType, FrameType
 
 import numpy as np
@@ -36,10 +37,14 @@ def asked_by_sparse_operator() -> bool:
     return False
 
 
-def raise_if_twin_exists(error: Exception) -> None:
+def raise_if_twin_exists(error: Exception, holds_traced: Callable[[object], bool]) -> None:
     """If the error arose in a function of SciPy's that has a twin, raise a refusal that names the twin."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    names = [_function_name(frame) for frame in frames if _module(frame).startswith("scipy.")]
+    in_scipy = [frame for frame in frames if _module(frame).startswith("scipy.")]
+    names = []
+    # On plain arrays alone, as for a singular matrix, the error is the user's own.
+    if any(holds_traced(list(frame.f_locals.values())) for frame in in_scipy):
+        names = [_function_name(frame) for frame in in_scipy]
     is_about_tracers = "TracedArray" in str(error) or "dtype('O')" in str(error)
     if is_about_tracers and _names_a_factorisation(frames[-1]):
         names.append("splu")

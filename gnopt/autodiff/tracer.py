@@ -335,7 +335,7 @@ def trace(function: Callable[..., Array], *inputs: Array) -> tuple[Graph, list[A
         try:
             result = _run(function, recording, inputs)
         except (TypeError, ValueError, RuntimeError) as error:
-            raise_if_twin_exists(error)
+            raise_if_twin_exists(error, holds_traced)
             if isinstance(error.__cause__, TracingError):  # NumPy's item assignment hides the real cause.
                 raise error.__cause__ from None
             if _OBJECT_ARRAY.search(str(error)) and not isinstance(error, TracingError):
@@ -379,6 +379,19 @@ def concrete(value: Any) -> Array:
     while isinstance(value, Tracer):
         value = value.value
     return value
+
+
+def holds_traced(value: Any) -> bool:
+    """Return whether this is traced, or has traced items or entries at any depth."""
+    if isinstance(value, Tracer | TracedContainer):
+        return True
+    if isinstance(value, list | tuple):
+        return any(map(holds_traced, value))
+    return type(value) is np.ndarray and value.dtype == object and any(map(holds_traced, value.flat))
+
+
+class TracedContainer:
+    """An object that is no array, but keeps its numbers in a traced one."""
 
 
 def dtype_of(value: Operand) -> np.dtype[Any]:

@@ -169,3 +169,8 @@ def test_a_compiled_filter_is_refused():
 @pytest.mark.filterwarnings("error")
 def test_zero_times_its_logarithm_gives_no_warning():
     np.testing.assert_allclose(autodiff.grad(lambda p: sp.xlogy(GRID, p * GRID).sum())(2.0), GRID.sum() / 2)
+
+
+def test_scipy_s_own_error_on_plain_arrays_is_not_taken_for_a_refusal():
+    with pytest.raises(np.linalg.LinAlgError):
+        autodiff.jacobian(lambda x: x[:2] * scipy.linalg.solve(np.zeros((2, 2)), np.ones(2)))(X)

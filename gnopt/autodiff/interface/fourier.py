@@ -10,11 +10,11 @@ import numpy as np
 import scipy.fft
 
 from gnopt.autodiff.incidents import refusal
-from gnopt.autodiff.interface.registry import FUNCTIONS, holds_traced
+from gnopt.autodiff.interface.registry import FUNCTIONS
 from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.primitives.fourier import fourier
 from gnopt.autodiff.primitives.structure import real
-from gnopt.autodiff.tracer import is_complex
+from gnopt.autodiff.tracer import holds_traced, is_complex
 from gnopt.backend import Array
 from gnopt.checks import one_of
 

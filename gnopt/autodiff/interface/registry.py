@@ -8,10 +8,8 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, TypeVar
 
-import numpy as np
-
 from gnopt.autodiff.inside_scipy import TWINS
-from gnopt.autodiff.tracer import Tracer
+from gnopt.autodiff.tracer import holds_traced
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -59,16 +57,3 @@ def twin(original: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callabl
         return function
 
     return make
-
-
-def holds_traced(value: Any) -> bool:
-    """Return whether this is traced, or has traced items or entries at any depth."""
-    if isinstance(value, Tracer | TracedContainer):
-        return True
-    if isinstance(value, list | tuple):
-        return any(map(holds_traced, value))
-    return type(value) is np.ndarray and value.dtype == object and any(map(holds_traced, value.flat))
-
-
-class TracedContainer:
-    """An object that is no array, but keeps its numbers in a traced one."""

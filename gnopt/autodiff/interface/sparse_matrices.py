@@ -9,11 +9,10 @@ import numpy as np
 import scipy.sparse
 
 from gnopt.autodiff.incidents import refusal
-from gnopt.autodiff.interface.registry import TracedContainer
 from gnopt.autodiff.interface.shapes import concatenate, operand
 from gnopt.autodiff.primitives.sparse import sparse_product
 from gnopt.autodiff.primitives.structure import scatter, take
-from gnopt.autodiff.tracer import Tracer
+from gnopt.autodiff.tracer import TracedContainer, Tracer
 from gnopt.backend import Array, Indices
 
 _SCIPY_TYPES = (scipy.sparse.sparray, scipy.sparse.spmatrix)

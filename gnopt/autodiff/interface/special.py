@@ -7,9 +7,10 @@ import numpy as np
 import scipy.special
 
 from gnopt.autodiff.incidents import refusal
-from gnopt.autodiff.interface.registry import holds_traced, implements, twin
+from gnopt.autodiff.interface.registry import implements, twin
 from gnopt.autodiff.interface.shapes import operand
 from gnopt.autodiff.primitives import bessel
+from gnopt.autodiff.tracer import holds_traced
 from gnopt.backend import Array
 
 
