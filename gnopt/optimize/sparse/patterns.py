@@ -11,9 +11,9 @@ from gnopt.matrices.explicit_jacobians import with_values
 
 
 class BlockLabels(NamedTuple):
-    """The block, from 0 to ``count`` − 1, of each column and each row. ``count`` itself stands for none."""
+    """The block, from 0 to ``blocks`` − 1, of each column and each row. ``blocks`` itself stands for none."""
 
-    count: int
+    blocks: int
     of_columns: Indices
     of_rows: Indices
 

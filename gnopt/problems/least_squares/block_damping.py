@@ -35,7 +35,7 @@ class BlockDamping:
         self._labels = labels
         self._scales = scales
         self._long_moves = np.where(extents > 0, _LONG_MOVE * extents, np.inf)
-        self._dampings = np.zeros(labels.count + 1)  # The last is for what is in no block, and stays zero.
+        self._dampings = np.zeros(labels.blocks + 1)  # The last is for what is in no block, and stays zero.
         if earlier is not None and earlier._labels is labels:
             self._dampings = earlier._next_dampings
         self._next_dampings: Array = _CUT * self._dampings

@@ -69,6 +69,11 @@ def judge_tail(model: "SparseModel") -> Verdict | None:
     return None
 
 
+def has_long_been_idle(model: "SparseModel") -> bool:
+    """Return whether a fit that has had many steps has gained only rounding from the latest."""
+    return model.trail.points >= _MANY_POINTS and model.values[0] - model.value <= model.noise
+
+
 def has_stranded_parameters(model: "SparseModel") -> bool:
     """Return whether parameters have lost their effect on rows that are still fitted badly."""
     is_lost = model.norms < _LOST * model.trail.peak_norms

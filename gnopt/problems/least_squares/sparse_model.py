@@ -7,7 +7,7 @@ optimization", 1982, and then a shorter step along the curve that this gives.
 """
 
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,12 @@ from gnopt.problems.least_squares.folds import is_at_a_fold
 from gnopt.problems.least_squares.jacobians import Point
 from gnopt.problems.least_squares.model import ResidualModel
 from gnopt.problems.least_squares.scales import or_one
-from gnopt.problems.least_squares.slow_tail import KEPT_VALUES, has_stranded_parameters, judge_tail
+from gnopt.problems.least_squares.slow_tail import (
+    KEPT_VALUES,
+    has_long_been_idle,
+    has_stranded_parameters,
+    judge_tail,
+)
 from gnopt.problems.least_squares.trail import Trail
 from gnopt.problems.least_squares.verdict import PLATEAU, ROOT, STUCK
 
@@ -51,6 +56,13 @@ _SHARE_OF_CURVATURE = 0.3
 # An iterative solve may leave this share of a step's decrease: less as the fit ends, down to the second.
 _LOOSEST_SOLVE = 0.01
 _TIGHTEST_SOLVE = 1e-8
+
+
+class _Trial(NamedTuple):
+    """``gain`` is the step's decrease, as a share of that predicted for the velocity."""
+
+    step: Array
+    gain: float
 
 
 class SparseModel(ResidualModel):
@@ -91,28 +103,22 @@ class SparseModel(ResidualModel):
         """Return the best of a few steps along x + t·v + t²·c, where c cancels the residual's bend."""
         self._retry_factor = self.least_retry_damping(velocity) / damping
         velocity = self._without_failed_blocks(velocity, damping)
-        predicted = self._predicted
-        if not predicted > 0:
+        if not self._predicted > 0:
             return velocity
 
-        def gain_of(step: Array) -> float:
-            decrease = self.value - self.problem.loss.cost(self.problem.residual.tried(self.moved(step)))
-            return decrease / predicted if np.isfinite(decrease) else -np.inf
-
-        trials = [(gain_of(velocity), velocity)]
-        gain = trials[0][0]
+        trials = [self._tried(velocity)]
+        gain = trials[0].gain
         self._is_linear = abs(gain - 1) < _LINEAR_MISS
         if gain > _AMPLE_GAIN:
             # The model overrates the curvature, as reweighting does. This is the least of the true parabola.
             longer = velocity / max(2 - gain, 1 / _LONGEST)
-            trials.append((gain_of(longer), longer))
+            trials.append(self._tried(longer))
         elif gain < _GOOD_GAIN:
             correction = self._correction(velocity, damping)
-            trials.append((gain_of(velocity + correction), velocity + correction))
-            if max(gain, trials[-1][0]) < _FAIR_GAIN:
-                shorter = velocity / 2 + correction / 4
-                trials.append((gain_of(shorter), shorter))
-        return max(trials, key=lambda trial: trial[0])[1]
+            trials.append(self._tried(velocity + correction))
+            if max(gain, trials[-1].gain) < _FAIR_GAIN:
+                trials.append(self._tried(velocity / 2 + correction / 4))
+        return max(trials, key=lambda trial: trial.gain).step
 
     def damping_factor(self, gain: float, was_rejected: bool) -> float:
         if gain < _FAIR_GAIN:
@@ -131,7 +137,8 @@ class SparseModel(ResidualModel):
 
     def verdict(self, stuck: bool) -> Verdict | None:
         verdict = super().verdict(stuck) or judge_tail(self)
-        if verdict and verdict.message == STUCK and is_at_a_fold(self):
+        is_stuck = verdict.message == STUCK if verdict else has_long_been_idle(self)
+        if is_stuck and is_at_a_fold(self):
             verdict = Verdict(True, "the cost is at its minimum to rounding")
         if verdict and verdict.converged and verdict.message != ROOT and has_stranded_parameters(self):
             return Verdict(False, PLATEAU)
@@ -161,9 +168,12 @@ class SparseModel(ResidualModel):
         self._predicted_decrease(held)
         return held
 
+    def _tried(self, step: Array) -> _Trial:
+        decrease = self.value - self.problem.loss.cost(self.problem.residual.tried(self.moved(step)))
+        return _Trial(step, decrease / self._predicted if np.isfinite(decrease) else -np.inf)
+
     def _correction(self, velocity: Array, damping: float) -> Array:
         """Return the step that cancels what is not linear in the residual at x + v."""
-        assert self._moving is not None, "only a step from this point can be bent"
         reached = self.problem.residual.tried(self.moved(velocity))
         bend = self.point.weights * (reached - self.point.r) - self._change
         return self._against(bend, damping, self._moving)
