@@ -137,10 +137,12 @@ def make_objective(
     comm: Any = None,
     memory_budget: int | None = None,
     checks_outputs: bool = True,
+    for_draws: bool = False,
 ) -> Objective:
     """Return the objective for the arguments of ``gauss_newton``, on a snapshot of them. Collective.
 
     Unless it ``checks_outputs``, the model is not run on all the samples to see that those are finite.
+    ``for_draws`` lays out a network's samples for drawing mini-batches, and not for products with K.
     """
     ranks = communicator(comm)
     one_of(reduction, ("mean", "sum"), "reduction")
@@ -173,7 +175,7 @@ def make_objective(
 
         model.loss.check_outputs((len(X), *structure.output_shape))
         weights = _checked_weights(sample_weights, len(X), xp)
-        data, count = _held_and_counted(Batch(X, y, weights), model, memory_budget)
+        data, count = _held_and_counted(Batch(X, y, weights), model, memory_budget, for_draws)
         if needs_checks:
             require_factors_on_samples(source, structure, data)
         if ranks.size > 1:
@@ -283,7 +285,9 @@ def _example(source: Source, X: Array, y: Any) -> Example | None:
     return Example(outputs, targets).mapped(to_host)
 
 
-def _held_and_counted(given: Batch, model: Model, memory_budget: int) -> tuple[Batches, float]:
+def _held_and_counted(
+    given: Batch, model: Model, memory_budget: int, for_draws: bool
+) -> tuple[Batches, float]:
     """Return the samples with checked targets, and what they add to a mean's count."""
 
     def output_shape(batch: Batch) -> tuple[int, ...]:
@@ -297,10 +301,10 @@ def _held_and_counted(given: Batch, model: Model, memory_budget: int) -> tuple[B
 
     # Targets in a file may be as large as the inputs, so they too are checked a batch at a time.
     if memmap_behind(given.targets) is not None and given.arrays[1].shape[:1] == (len(given),):
-        data = held(given, model, memory_budget, checked)
+        data = held(given, model, memory_budget, checked, for_draws)
         return data, sum(map(count, data))
     samples = checked(given)
-    return held(samples, model, memory_budget), count(samples)
+    return held(samples, model, memory_budget, for_draws=for_draws), count(samples)
 
 
 def _checked_weights(sample_weights: Any, count: int, xp: Any) -> Array | None:

@@ -194,6 +194,10 @@ class Batches(ABC):
         """Return the samples with these increasing indices."""
         return Batch.joined([self.empty, *self.pieces_at(indices)])
 
+    def drawn(self, indices: Array) -> Batch:
+        """Return what ``chosen`` does, for a few indices, which may be on the device."""
+        return self.chosen(to_host(indices))
+
     def pieces_at(self, indices: Array, weights: Array | None = None) -> Iterator[Batch]:
         """Yield each batch's samples among these increasing indices, with any other weights."""
         for number, span in enumerate(self.spans):
@@ -223,6 +227,17 @@ class BatchesInMemory(Batches):
     @property
     def sample_shapes(self) -> list[tuple[int, ...]]:
         return [batch.inputs.shape[1:] for batch in self._batches]
+
+
+class BatchesOfOneArray(BatchesInMemory):
+    """The ``parts`` of one batch, from which samples are drawn in one step."""
+
+    def __init__(self, whole: Batch, parts: list[slice]) -> None:
+        super().__init__([whole[part] for part in parts], whole[:0])
+        self._whole = whole
+
+    def drawn(self, indices: Array) -> Batch:
+        return self._whole[indices]
 
 
 class _Relabelled(Batches):

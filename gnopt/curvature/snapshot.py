@@ -11,7 +11,7 @@ import numpy as np
 from gnopt.backend import Array, Indices, batches, is_device, read_only
 from gnopt.checks import finite_array, require_memory
 from gnopt.curvature.arguments import Arguments
-from gnopt.curvature.batches import Batch, Batches, BatchesInMemory, regrouped
+from gnopt.curvature.batches import Batch, Batches, BatchesInMemory, BatchesOfOneArray, regrouped
 from gnopt.curvature.model import Model
 from gnopt.curvature.streaming import BatchesInPlace, gathered, is_too_large, streamed_entries
 from gnopt.errors import InputError
@@ -31,11 +31,15 @@ _WORTH_A_THREAD = 10_000_000
 
 
 def held(
-    samples: Batch, model: Model, memory_budget: int, checked: Callable[[Batch], Batch] = lambda batch: batch
+    samples: Batch,
+    model: Model,
+    memory_budget: int,
+    checked: Callable[[Batch], Batch] = lambda batch: batch,
+    for_draws: bool = False,
 ) -> Batches:
     """Return a snapshot of the user's samples, or their arrays in place if they are too large for one.
 
-    Whatever is read of them goes through ``checked``.
+    Whatever is read of them goes through ``checked``. A snapshot ``for_draws`` is stored by rows.
     """
 
     def prepared(batch: Batch) -> Batch:
@@ -43,7 +47,8 @@ def held(
             return copy_for(model, checked(batch))
 
     if not is_too_large(samples, model.dtype.itemsize, memory_budget, model.xp):
-        return snapshot(checked(samples), model)
+        copied = _snapshot_by_rows if for_draws else snapshot
+        return copied(checked(samples), model)
     size = _streamed_batch_size(len(samples), model, memory_budget)
     data = BatchesInPlace(samples, size, prepared, prepared(samples[:1])[:0])
     for batch, span in zip(data, data.spans, strict=True):
@@ -64,6 +69,17 @@ def snapshot(samples: Batch, model: Model) -> BatchesInMemory:
     for batch, part in zip(copies, parts, strict=True):
         _require_finite(batch, samples, part)
     return BatchesInMemory(copies, copied(slice(0)))
+
+
+def _snapshot_by_rows(samples: Batch, model: Model) -> BatchesOfOneArray:
+    """Return what ``snapshot`` does, but as views of one row-major array."""
+    require_memory(samples.inputs.size * model.dtype.itemsize, "a copy of X", model.xp)
+    with np.errstate(over="ignore"):
+        whole = copy_for(model, samples, table_order="C")
+    data = BatchesOfOneArray(whole, batches(len(samples), _batch_size(len(samples), model)))
+    for batch, span in zip(data, data.spans, strict=True):
+        _require_finite(batch, samples, span)
+    return data
 
 
 def subset_of(
@@ -89,7 +105,7 @@ def _require_finite(copy: Batch, samples: Batch, part: slice) -> None:
         raise InputError(f"X has values that are too large for {copy.inputs.dtype}")
 
 
-def copy_for(model: Model, batch: Batch) -> Batch:
+def copy_for(model: Model, batch: Batch, table_order: str = "F") -> Batch:
     """Return a copy in the model's dtype and on its device."""
 
     def copied(array: Array | None) -> Array | None:
@@ -100,8 +116,8 @@ def copy_for(model: Model, batch: Batch) -> Batch:
         own = placed.mapped(partial(model.xp.array, order="C"))  # A module's ``view`` needs that order.
         return replace(own, inputs=own.inputs.astype(model.dtype, copy=False))
 
-    # A table is stored feature by feature, with the samples adjacent, as the factors need it.
-    order = "F" if batch.inputs.ndim == 2 else "C"
+    # By default a table is stored feature by feature, with the samples adjacent, as the factors need it.
+    order = table_order if batch.inputs.ndim == 2 else "C"
     inputs = read_only(model.xp.array(batch.inputs, model.dtype, order=order))
     return Batch(inputs, copied(batch.targets), copied(batch.weights))
 

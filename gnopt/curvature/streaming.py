@@ -87,6 +87,12 @@ class BatchesInPlace(_Streamed):
                 )
             return self._prepared(mapped)
 
+    def drawn(self, indices: Array) -> Batch:
+        """No checksum is compared here, so a change shows only at the next whole pass."""
+        rows = to_host(indices)
+        with visiting(*self._samples.arrays):
+            return self._prepared(self._samples[rows])
+
 
 def _checksum(batch: Batch) -> int:
     checksum = 0

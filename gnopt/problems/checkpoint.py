@@ -4,7 +4,7 @@ import glob
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -18,16 +18,16 @@ from gnopt.problems.module_file import ModuleFile, is_module_file, read_module_f
 from gnopt.storage import (
     GRAPH_VERSION,
     SAME_FUNCTION_RTOL,
+    array_digest,
     differences,
     is_present,
     may_be_retraced,
     write_bytes,
 )
 
-VERSION = 1
-
-_MODULE_BEST = "/best"
-"""The name of the best parameters in a module's file. A module may well have a parameter called best."""
+FULL_STEPS_VERSION = 1
+EPOCHS_VERSION = 2
+"""A run in epochs has its own version, so that a reader that would ignore its further state refuses it."""
 
 _COMPARED_SAMPLES = 256
 """Two networks are compared on this many samples, in one batch."""
@@ -44,6 +44,21 @@ class _Stored(NamedTuple):
     arrays: dict[str, Array]
 
 
+class EpochState(NamedTuple):
+    """What a run in epochs adds to the file: its ``progress`` as JSON content, and further arrays."""
+
+    progress: dict[str, Any]
+    arrays: dict[str, Array]
+
+
+class Saved(NamedTuple):
+    """A run as it was written. ``best`` are the parameters that validated best."""
+
+    state: State
+    best: Array
+    epochs: EpochState | None
+
+
 @dataclass(frozen=True)
 class Checkpoint(ABC):
     """``origin`` identifies the run: a file with another is never resumed from, and never overwritten."""
@@ -51,14 +66,16 @@ class Checkpoint(ABC):
     path: Path
     origin: dict[str, str]
 
-    def resume(self) -> tuple[State, Array] | None:
+    _best_name: ClassVar[str] = "best"
+
+    def resume(self) -> Saved | None:
         """Return what ``read`` does, and get ready to write."""
         saved = self.read()
         self.prepare()
         return saved
 
-    def read(self) -> tuple[State, Array] | None:
-        """Return the state and the parameters that validated best, or None before the first write."""
+    def read(self) -> Saved | None:
+        """Return the run, or None before the first write."""
         if not is_present(self.path):
             return None
         if self.path.is_dir():
@@ -66,10 +83,10 @@ class Checkpoint(ABC):
         parameters, run, arrays = read_stored(self.path)
         if run is None or "format" in run:
             raise InputError(f"{self.path} is a saved network, not a checkpoint; choose another path")
-        if run.get("version") != VERSION:
+        if run.get("version") not in (FULL_STEPS_VERSION, EPOCHS_VERSION):
             raise FormatError(
                 f"{self.path} has unknown checkpoint version {run.get('version')!r}; "
-                f"this gnopt reads version {VERSION}"
+                f"this gnopt reads versions {FULL_STEPS_VERSION} and {EPOCHS_VERSION}"
             )
         changed = differences(run["origin"], self.origin)
         is_retraced = may_be_retraced(changed, run.get("graph_version", 1)) and self._is_same_function()
@@ -78,7 +95,13 @@ class Checkpoint(ABC):
                 f"{self.path} is from a run with other {changed}; remove it, or choose another path"
             )
         history = [Iteration(**entry) for entry in run["state"].pop("history")]
-        return State(parameters, history, **run["state"]), arrays.get("best", parameters)
+        state = State(parameters, history, **run["state"])
+        best = arrays.pop(self._best_name, parameters)
+        if run["version"] == FULL_STEPS_VERSION:
+            return Saved(state, best, None)
+        if _checksums(arrays) != run["checksums"]:
+            raise FormatError(f"{self.path} has been altered: its arrays do not match their checksums")
+        return Saved(state, best, EpochState(run["epochs"], arrays))
 
     def prepare(self) -> None:
         """Make the folder, and remove what a kill in the middle of a write has left."""
@@ -87,19 +110,25 @@ class Checkpoint(ABC):
         for unfinished in self.path.parent.glob(f".{glob.escape(self.path.name)}.{random_suffix}.tmp"):
             unfinished.unlink()
 
-    def write(self, state: State, best: Array | None) -> None:
+    def write(self, state: State, best: Array | None, epochs: EpochState | None = None) -> None:
         """Replace the file atomically. The state's parameters are stored as the model's."""
         fields = {name: value for name, value in vars(state).items() if name != "x"}
         run = {
-            "version": VERSION,
+            "version": FULL_STEPS_VERSION,
             "graph_version": GRAPH_VERSION,
             "origin": self.origin,
             "state": fields | {"history": [entry._asdict() for entry in state.history]},
         }
-        write_bytes(self.path, self._file_bytes(state.x, run, best))
+        arrays = {} if best is None else {self._best_name: best}
+        if epochs is not None:
+            run["version"] = EPOCHS_VERSION
+            run["epochs"] = epochs.progress
+            run["checksums"] = _checksums(epochs.arrays)
+            arrays |= epochs.arrays
+        write_bytes(self.path, self._file_bytes(state.x, run, arrays))
 
     @abstractmethod
-    def _file_bytes(self, x: Array, run: Any, best: Array | None) -> bytes: ...
+    def _file_bytes(self, x: Array, run: Any, arrays: dict[str, Array]) -> bytes: ...
 
     def _is_same_function(self) -> bool:
         """Return whether a file of release 0.1.0, whose hashes may differ, is of this run's model."""
@@ -113,8 +142,7 @@ class NetworkCheckpoint(Checkpoint):
     network: Network
     inputs: Any
 
-    def _file_bytes(self, x: Array, run: Any, best: Array | None) -> bytes:
-        arrays = {} if best is None else {"best": best}
+    def _file_bytes(self, x: Array, run: Any, arrays: dict[str, Array]) -> bytes:
         sample_shape = np.shape(self.inputs)[1:]
         return network_bytes(self.network.with_parameters(x.copy()), sample_shape, run, arrays)
 
@@ -145,8 +173,10 @@ class ModuleCheckpoint(Checkpoint):
     frozen: str
     """A hash of the module's other tensors, for a reader that only wants the weights."""
 
-    def _file_bytes(self, x: Array, run: Any, best: Array | None) -> bytes:
-        arrays = {} if best is None else {_MODULE_BEST: best}
+    _best_name: ClassVar[str] = "/best"
+    """A module may well have a parameter called best."""
+
+    def _file_bytes(self, x: Array, run: Any, arrays: dict[str, Array]) -> bytes:
         return ModuleFile(self.layout.split(x), run | {"frozen": self.frozen}, arrays).to_bytes()
 
 
@@ -156,5 +186,8 @@ def read_stored(path: Path) -> _Stored:
         net, run, arrays = read_network(path)
         return _Stored(net.parameters, run, arrays)
     content = read_module_file(path)
-    arrays = {"best": content.arrays[_MODULE_BEST]} if _MODULE_BEST in content.arrays else {}
-    return _Stored(content.flat_parameters, content.run, arrays)
+    return _Stored(content.flat_parameters, content.run, content.arrays)
+
+
+def _checksums(arrays: dict[str, Array]) -> dict[str, str]:
+    return {name: array_digest(array) for name, array in arrays.items()}

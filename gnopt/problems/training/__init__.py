@@ -1,0 +1,7 @@
+"""``train``: fit a model to data, by Levenberg-Marquardt steps or by epochs of mini-batch steps."""
+
+from gnopt.problems.training.full_steps import TRAINING_VECTORS
+from gnopt.problems.training.interface import train
+from gnopt.problems.training.request import INTERRUPTED, Run
+
+__all__ = ["INTERRUPTED", "TRAINING_VECTORS", "Run", "train"]
