@@ -1,0 +1,69 @@
+"""Running means of the batches' losses and gradient norms, against which steps are sized and judged."""
+
+from dataclasses import dataclass
+
+MEMORY = 30
+"""The steps that these means span: enough to average out a batch's luck, and few enough to follow the loss."""
+
+_STARTING_STEPS = 4
+"""The starting loss is the mean of so many, over which the warm-up has hardly moved the parameters."""
+
+_LOSS_PER_JITTER = 8
+"""A squared error's mean is about √(batch size / 2) times its change from batch to batch: 8 for 128."""
+
+_STALE_RATIO = 10
+"""A gradient so many times below the usual norm hardly shows in the moments."""
+
+_STALE_STEPS = 4
+"""So many such gradients in a row are no accident."""
+
+
+@dataclass
+class Trend:
+    """``age`` counts the steps in the means. A mean gives a new term the weight 1/min(age, its memory)."""
+
+    age: int = 0
+    count: int = 0
+    norm: float = 0.0
+    starting_norm: float = 0.0
+    loss: float = 0.0
+    starting_loss: float = 0.0
+    last_loss: float = 0.0
+    jitter: float = 0.0
+    is_signed: bool = False
+    small_gradients: int = 0
+
+    def weight(self, memory: float) -> float:
+        """Return the weight of the latest step in a mean over ``memory`` steps."""
+        return 1 / min(self.age, memory)
+
+    def loss_size(self) -> float:
+        """Return about how much loss there is to lose. That of a signed loss shows only in its jitter."""
+        if self.is_signed:
+            return max(abs(self.loss), _LOSS_PER_JITTER * self.jitter)
+        return self.loss
+
+    def add(self, norm: float, loss: float | None) -> None:
+        """Take in one batch's gradient norm and loss."""
+        self.count += 1
+        self.age += 1
+        # Moments that remember far larger gradients would stall the run for hundreds of steps.
+        if 0 < _STALE_RATIO * norm < self.norm:
+            self.small_gradients += 1
+        else:
+            self.small_gradients = 0
+        if self.small_gradients >= _STALE_STEPS:
+            self.age = 2
+
+        weight = self.weight(MEMORY)
+        if norm > 0:
+            self.norm += weight * (norm - self.norm)
+        if loss is not None:
+            self.loss += weight * (loss - self.loss)
+            if self.count > 1:
+                self.jitter += weight * (abs(loss - self.last_loss) - self.jitter)
+            self.last_loss = loss
+            self.is_signed |= loss < 0
+        if self.count <= _STARTING_STEPS:
+            self.starting_norm = self.norm
+            self.starting_loss = self.loss
