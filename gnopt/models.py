@@ -149,7 +149,7 @@ def make_objective(
     if is_module(net):
         from gnopt.sources.pytorch.objective import module_objective  # It imports PyTorch.
 
-        weights_for = partial(_checked_weights, sample_weights)
+        weights_for = partial(checked_weights, sample_weights)
         return module_objective(net, X, y, loss, reduction, weights_for, ranks, memory_budget, checks_outputs)
 
     with ranks.together():
@@ -174,7 +174,7 @@ def make_objective(
         model = Model(source, structure, loss, scale=1, work_entries=work_entries(xp, memory_budget))
 
         model.loss.check_outputs((len(X), *structure.output_shape))
-        weights = _checked_weights(sample_weights, len(X), xp)
+        weights = checked_weights(sample_weights, len(X), xp)
         data, count = _held_and_counted(Batch(X, y, weights), model, memory_budget, for_draws)
         if needs_checks:
             require_factors_on_samples(source, structure, data)
@@ -207,7 +207,7 @@ def on_other_samples(
     from gnopt.sources.pytorch.objective import module_objective  # It imports PyTorch.
 
     # It keeps no graphs, since the objective's own may take much of the memory already.
-    no_weights = partial(_checked_weights, None)
+    no_weights = partial(checked_weights, None)
     return module_objective(source, X, y, loss, "mean", no_weights, communicator(comm), 0, checks_outputs)
 
 
@@ -307,7 +307,7 @@ def _held_and_counted(
     return held(samples, model, memory_budget, for_draws=for_draws), count(samples)
 
 
-def _checked_weights(sample_weights: Any, count: int, xp: Any) -> Array | None:
+def checked_weights(sample_weights: Any, count: int, xp: Any) -> Array | None:
     if sample_weights is None:
         return None
     weights = placed(finite_array(sample_weights, "sample_weights"), xp, "sample_weights").astype(float)

@@ -328,6 +328,19 @@ def masked(_: Any, tile: Any, flags: Any) -> Any:
     return definition(tile.dtype, len(tile), (tile, flags), emit)
 
 
+@intrinsic
+def where_greater(_: Any, left: Any, right: Any, tile: Any, other: Any) -> Any:
+    """Return ``tile`` in the lanes where left > right, and ``other`` in the rest."""
+
+    def emit(builder: Any, _: Any, *tiles: Any) -> list[Any]:
+        chosen = []
+        for a, b, if_greater, otherwise in zip(*tiles, strict=True):
+            chosen.append(builder.select(builder.fcmp_ordered(">", a, b), if_greater, otherwise))
+        return chosen
+
+    return definition(tile.dtype, len(tile), (left, right, tile, other), emit)
+
+
 # Writing to memory
 
 

@@ -72,16 +72,16 @@ class Sequential(Network):
 
         self.layers = layers
         # For each position, the layer's own name for each of its parameters, and the network's name for it.
-        self._names: list[dict[str, str]] = []
+        self.parameter_names: list[dict[str, str]] = []
         named: dict[str, Array] = {}
         for position, layer in enumerate(layers):
             first = first_positions[id(layer)]
             if first < position:
-                self._names.append(self._names[first])
+                self.parameter_names.append(self.parameter_names[first])
             else:
                 values = layer.initial_parameters(rng)
                 named |= {f"{position}.{name}": value for name, value in values.items()}
-                self._names.append({name: f"{position}.{name}" for name in values})
+                self.parameter_names.append({name: f"{position}.{name}" for name in values})
         super().__init__(named)
         self.sample_shape = layers[0].sample_shape if layers else None
         if layers and isinstance(layers[0], Network):
@@ -100,7 +100,7 @@ class Sequential(Network):
 
     def aliases(self) -> dict[str, str]:
         aliases = {}
-        for position, (layer, names) in enumerate(zip(self.layers, self._names, strict=True)):
+        for position, (layer, names) in enumerate(zip(self.layers, self.parameter_names, strict=True)):
             first_names = {name: name for name in names}
             if isinstance(layer, Network):
                 first_names |= layer.aliases()
@@ -125,7 +125,7 @@ class Sequential(Network):
 
     def _step(self, position: int, x: Array, parameters: dict[str, Array]) -> LayerActivations:
         layer = self.layers[position]
-        own = {name: parameters[full] for name, full in self._names[position].items()}
+        own = {name: parameters[full] for name, full in self.parameter_names[position].items()}
         try:
             y = layer.apply(x, own)
         except InputError as error:

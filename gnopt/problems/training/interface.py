@@ -12,6 +12,7 @@ from gnopt.models import data_and_targets, is_module, targets_and_loss
 from gnopt.nn.network import Network
 from gnopt.optimize.levenberg_marquardt import Iteration
 from gnopt.parallel import communicator
+from gnopt.problems.training.epochs import train_by_epochs
 from gnopt.problems.training.full_steps import train_by_full_steps
 from gnopt.problems.training.request import Request, Run
 from gnopt.solvers.base import Method
@@ -97,7 +98,7 @@ def train(
         same["settings"] = _shared_settings(request)
     if request.epochs is None:
         return train_by_full_steps(request)
-    raise InputError("epochs are not available")
+    return train_by_epochs(request)
 
 
 def _checked_epochs(epochs: Any) -> float:

@@ -20,11 +20,11 @@ class Learner(ABC):
     steps_per_epoch: int
 
     @abstractmethod
-    def gradients(self, step: int) -> tuple[Any, list[Any]]:
+    def gradients(self, step: int) -> tuple[float, list[Any]]:
         """Return the mean loss on a mini-batch of all ranks, and its gradient in each of the parameters.
 
         ``step`` counts from 0 through all epochs. It rises by one with each call, and a resumed run starts
-        at any. The loss is a number, or a scalar on the device. A gradient is None if it is zero.
+        at any. A gradient is None if it is zero.
         """
 
     @abstractmethod
@@ -53,14 +53,6 @@ class Learner(ABC):
 
         It is called before the first step, and only if the user wants a checkpoint.
         """
-
-    @abstractmethod
-    def to_host(self, array: Any) -> Array:
-        """Return an array of the parameters' library as NumPy's."""
-
-    @abstractmethod
-    def from_host(self, array: Array) -> Any:
-        """Return a copy of a NumPy array, in its own dtype, in the parameters' library and place."""
 
     def buffers(self) -> dict[str, Array]:
         """Return copies, on the host and by name, of the model's other numbers that training changes."""

@@ -1,0 +1,113 @@
+"""The loss and the gradient of a network or a source on this rank's samples, at parameters that change."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from gnopt.backend import Array, batches, is_device
+from gnopt.curvature.batches import Batch
+from gnopt.curvature.objective import Objective
+from gnopt.curvature.source import Source
+from gnopt.layout import Layout
+from gnopt.sources.network import NetworkSource
+from gnopt.sources.network_stages import Named, Stages
+from gnopt.threads import thread_count, threaded_map, threaded_sum
+
+_WORTH_A_THREAD = 30_000_000
+"""A share with fewer multiply-adds does not repay waking a thread, and adding its gradient."""
+
+
+class BatchGradient:
+    """``flat`` is the vector of parameters, which its owner changes in place between calls."""
+
+    def __init__(self, objective: Objective, flat: Array) -> None:
+        self._objective = objective
+        self._model = objective.model
+        self._flat = flat
+        source = self._model.source
+        self.layout = Layout(source.parameter_shapes)
+        self.named = self.layout.split(flat)
+        self._stages = None
+        if isinstance(source, NetworkSource):
+            self._stages = Stages(source.network, is_device(self._model.xp))
+        self._threads = thread_count()
+
+    def __call__(self, indices: Array, scale: float) -> list[Array]:
+        """Return the gradient of scale·Σ wₙ·ℓₙ over these samples in each parameter, and then that sum."""
+        xp = self._model.xp
+        if not len(indices):
+            return [xp.zeros(shape, self._model.dtype) for shape in (*self.layout.shapes.values(), ())]
+
+        def of_share(share: slice) -> list[Array]:
+            own = indices[share]
+            parts = batches(len(own), self._part_size)
+            return _added(self._of_part(own[part], scale) for part in parts)
+
+        return _added(threaded_map(of_share, self._shares(len(indices)), xp))
+
+    def total(self, objective: Objective) -> Array:
+        """Return Σ wₙ·ℓₙ over this rank's samples of an objective of the same model."""
+        model = objective.model
+
+        def term(number: int) -> Array:
+            batch = objective.data[number]
+            assert batch.targets is not None
+            inputs = model.inputs_of(batch)
+            if self._stages is None:
+                outputs = self._source().outputs(inputs)
+            else:
+                outputs = self._stages.outputs(inputs, self.named)
+            return model.loss.total(outputs, batch.targets, batch.weights)
+
+        with np.errstate(all="ignore"):
+            return threaded_sum(term, range(len(objective.data)), model.xp.zeros((), np.float64))
+
+    def _shares(self, count: int) -> list[slice]:
+        """Return each thread's share of so many samples. With only one share, BLAS uses the threads."""
+        threads = min(self._threads, count * self._model.structure.product_cost // _WORTH_A_THREAD)
+        if is_device(self._model.xp):
+            threads = 1
+        return batches(count, math.ceil(count / max(threads, 1)))
+
+    @property
+    def _part_size(self) -> int:
+        """The most samples that a thread takes at once, so that no batch is too large for the memory."""
+        return self._model.work_entries // self._model.structure.activations
+
+    def _of_part(self, indices: Array, scale: float) -> list[Array]:
+        model = self._model
+        batch = self._objective.data.drawn(indices)
+        assert batch.targets is not None
+        outputs, pull_back = self._linearized(batch)
+        slopes = scale * model.loss.gradient(outputs, batch.targets)
+        if batch.weights is not None:
+            slopes = slopes * batch.weights.reshape(-1, *[1] * (slopes.ndim - 1))
+        gradients = pull_back(slopes.astype(model.dtype, copy=False))
+        total = scale * model.loss.total(outputs, batch.targets, batch.weights)
+        return [*(gradients[name] for name in self.named), model.xp.asarray(total, model.dtype)]
+
+    def _linearized(self, batch: Batch) -> tuple[Array, Callable[[Array], Named]]:
+        inputs = self._model.inputs_of(batch)
+        if self._stages is not None:
+            return self._stages.linearize(inputs, self.named)
+        linearization = self._source().linearize(inputs)
+
+        def pull_back(cotangent: Array) -> Named:
+            return self.layout.split(linearization.pull_back(cotangent[None])[0].astype(self._model.dtype))
+
+        return linearization.outputs, pull_back
+
+    def _source(self) -> Source:
+        """Return a user's source at the present parameters. It may keep them, so it gets a copy."""
+        return self._model.with_parameters(self._flat.copy()).source
+
+
+def _added(terms: Iterable[list[Array]]) -> list[Array]:
+    """Return the first list of arrays, with each of the others added to it in place."""
+    remaining = iter(terms)
+    totals = next(remaining)
+    for arrays in remaining:
+        for total, array in zip(totals, arrays, strict=True):
+            total += array
+    return totals

@@ -1,0 +1,99 @@
+"""A run in epochs from its start to its result: mini-batch steps, any full steps after them, the verdict."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from gnopt.backend import to_host
+from gnopt.errors import ConvergenceError
+from gnopt.models import is_module
+from gnopt.optimize.levenberg_marquardt import State, Status
+from gnopt.problems.supervised import Supervised
+from gnopt.problems.training.full_steps import descend, supervised_problem
+from gnopt.problems.training.journal import Journal
+from gnopt.problems.training.learner import Learner
+from gnopt.problems.training.loop import Loop
+from gnopt.problems.training.request import INTERRUPTED, Request, Run
+from gnopt.problems.training.source_learner import SourceLearner
+
+_CLEAR_DECREASE = 1 / 3
+"""A run that removes this share of its first batches' loss has improved, beyond the noise of a batch."""
+
+
+class _Ending(NamedTuple):
+    objective: float
+    status: Status
+    message: str
+
+
+def train_by_epochs(request: Request) -> Run:
+    learner = _learner_for(request)
+    if request.finish:  # Whatever the full steps would refuse is refused now, and not hours later.
+        _problem_at(learner, request)
+    journal = Journal(learner, request)
+    loop = Loop(learner, journal, request)
+    loss, status, message = _ending(learner, journal, loop, request)
+    network = learner.model()
+    best_network = network if request.validation is None else journal.best_model()
+    return Run(network, loss, status, message, best_network, journal.history)
+
+
+def _learner_for(request: Request) -> Learner:
+    if is_module(request.net):
+        from gnopt.problems.training.module_learner import ModuleLearner  # It imports PyTorch.
+
+        return ModuleLearner(request)
+    return SourceLearner(request)
+
+
+def _ending(learner: Learner, journal: Journal, loop: Loop, request: Request) -> _Ending:
+    """Take all the steps, and return how the run ended."""
+    try:
+        stop_reason = loop.run()
+    except ConvergenceError as error:
+        return _Ending(loop.objective(), "stalled", str(error))
+    if stop_reason == INTERRUPTED:
+        return _Ending(math.nan, "max_iterations", INTERRUPTED)
+    if stop_reason is None and request.finish:
+        return _finish(learner, journal, loop, request)
+    return _verdict(learner, journal, loop, stop_reason)
+
+
+def _problem_at(learner: Learner, request: Request) -> Supervised:
+    """Return the problem for full steps from the learner's model. Their curvature is of all the samples."""
+    return supervised_problem(replace(request, net=learner.model(), batch_size=None))
+
+
+def _finish(learner: Learner, journal: Journal, loop: Loop, request: Request) -> _Ending:
+    """Go on by Levenberg-Marquardt steps, in the same history and checkpoint."""
+    problem = _problem_at(learner, request)
+
+    def observe(state: State) -> bool:
+        learner.load_parameters(to_host(state.x))
+        return loop.record()
+
+    journal.state.x = problem.start.parameters
+    last, status, message = descend(
+        problem, journal.state, loop.epoch_count + request.finish, observe, request
+    )
+    return _Ending(last.value, status, message)
+
+
+def _verdict(learner: Learner, journal: Journal, loop: Loop, stop_reason: str | None) -> _Ending:
+    """Compare the end with the start. Mini-batch steps never show that a run converged."""
+    # The last epoch's entry has the true objective, but any other has only an estimate.
+    loss = journal.history[-1].value if loop.is_done else loop.objective()
+    message = stop_reason or "the epochs are done"
+    early_loss = loop.progress.early_loss
+    if loss < early_loss - _CLEAR_DECREASE * abs(early_loss):
+        return _Ending(loss, "max_iterations", message)
+
+    with journal.start.lent_to(learner):
+        start_loss = loop.objective()
+    if loss <= start_loss:
+        return _Ending(loss, "max_iterations", message)
+    if math.isfinite(loss):
+        message += f", but the objective rose from {start_loss:.6g} to {loss:.6g}"
+    else:
+        message += ", but the objective is not finite"
+    return _Ending(loss, "stalled", f"{message}; try a lower rate, or a larger batch_size")

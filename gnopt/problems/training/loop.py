@@ -1,0 +1,209 @@
+"""The loop over mini-batch steps, which can stop after any of them and go on from there to the bit."""
+
+import logging
+import math
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from gnopt.errors import InputError
+from gnopt.optimize.eigenbasis.descent import Descent
+from gnopt.optimize.levenberg_marquardt import Iteration
+from gnopt.problems.checkpoint import EpochState
+from gnopt.problems.training.journal import Journal, named_under, with_prefix
+from gnopt.problems.training.learner import Learner
+from gnopt.problems.training.pauses import Pauses
+from gnopt.problems.training.request import INTERRUPTED, Request
+from gnopt.progress import progress_bar
+
+log = logging.getLogger(__name__)
+
+_EARLY_STEPS = 4
+"""The steps are still short here, so the least of these batches' losses seldom overstates the start's."""
+
+_STEP_DIGITS = 6
+"""1.1 epochs of 100 steps are 110 steps, though the product is a little more in floating point."""
+
+# In a checkpoint, these stand before the names of the optimiser's arrays, of the learner's, and of the
+# buffers that go with the optimiser's restore point.
+_DESCENT = "/descent/"
+_LEARNER = "/learner/"
+_SOUND = "/sound/"
+
+
+@dataclass
+class Progress:
+    """``step`` steps have been taken, in so many ``seconds``. ``early_loss`` is the first batches' least.
+
+    The others are of the present epoch: how often it was ``undone``, and the batches' objectives since then.
+    """
+
+    step: int = 0
+    seconds: float = 0.0
+    early_loss: float = math.inf
+    undone: int = 0
+    loss_sum: float = 0.0
+    loss_count: int = 0
+
+
+class Loop:
+    """The steps that remain of a run. Every method is collective."""
+
+    def __init__(self, learner: Learner, journal: Journal, request: Request) -> None:
+        assert request.epochs is not None
+        self._learner = learner
+        self._journal = journal
+        self._request = request
+        self._steps = max(1, math.ceil(round(request.epochs * learner.steps_per_epoch, _STEP_DIGITS)))
+        self.epoch_count = math.ceil(self._steps / learner.steps_per_epoch)
+        self._descent = Descent(learner.parameters, self._steps, rate=request.rate, comm=request.comm)
+        self._sound_buffers = journal.start.buffers
+        self.progress = Progress()
+        saved = journal.resume()
+        if saved is not None:
+            self._load(saved)
+        self._start_time = time.perf_counter() - self.progress.seconds
+
+    @property
+    def is_done(self) -> bool:
+        return self.progress.step == self._steps
+
+    def run(self) -> str | None:
+        """Take the steps. Return None after the last, or else why the run stops.
+
+        A ``ConvergenceError`` says that even short steps diverge, and leaves the last sound model.
+        """
+        progress = self.progress
+        pauses = Pauses(self._request)
+        with progress_bar("steps", total=self._steps) as bar:
+            while not self.is_done:
+                loss, gradients = self._batch_objective()
+                if not self._journal.history and self._record_start(loss):
+                    return "the callback asked to stop"
+                self._step(loss, gradients)
+                if not bar.disable:
+                    bar.update(progress.step - bar.n)
+
+                if self.is_done or progress.step % self._learner.steps_per_epoch == 0:
+                    callback_stops = self._record_epoch()
+                    bar.set_postfix_str(f"objective {self._journal.history[-1].value:.6g}", refresh=False)
+                    if callback_stops:
+                        return "the callback asked to stop"
+                    pauses.note_checkpoint()
+
+                pause = pauses.after_step()
+                if pause.writes:
+                    self._write()
+                if pause.stops and not self.is_done:
+                    return INTERRUPTED
+        return None
+
+    def objective(self) -> float:
+        """Return the true objective of the learner's model, from a pass over all the samples."""
+        return self._learner.mean_loss() + self._decay_term()
+
+    def record(self) -> bool:
+        """Complete the history's last entry, save the run, and return whether the callback asks to stop."""
+        self._journal.validate()
+        log.debug("%s", self._journal.history[-1])
+        self._write()
+        return self._journal.callback_stops()
+
+    # One step
+
+    def _batch_objective(self) -> tuple[float, list[Any]]:
+        """Return the next batch's loss and gradients, with the weight decay's terms."""
+        with np.errstate(all="ignore"):  # The optimiser undoes whatever overflows.
+            loss, gradients = self._learner.gradients(self.progress.step)
+            decay = self._request.weight_decay
+            if not decay:
+                return float(loss), gradients
+            with_decay = []
+            for parameter, gradient in zip(self._learner.parameters, gradients, strict=True):
+                term = decay * parameter
+                if gradient is not None:
+                    term += gradient
+                with_decay.append(term)
+            return float(loss) + self._decay_term(), with_decay
+
+    def _decay_term(self) -> float:
+        """Return ½·weight_decay·‖θ‖², with rank 0's rounding."""
+        decay = self._request.weight_decay
+        if not decay:
+            return 0.0
+        vectors = [parameter.reshape(-1) for parameter in self._learner.parameters]
+        term = decay / 2 * sum(vector @ vector for vector in vectors)
+        return self._request.comm.decide(float(term))
+
+    def _step(self, loss: float, gradients: list[Any]) -> None:
+        progress = self.progress
+        if progress.step < _EARLY_STEPS:
+            progress.early_loss = min(progress.early_loss, loss)
+        sound_steps = self._descent.sound_steps
+        is_sound = False
+        try:
+            with np.errstate(all="ignore"):
+                is_sound = self._descent.step(gradients, loss)
+        finally:
+            if not is_sound:  # The optimiser has put the parameters back, even if it then gave up.
+                self._learner.load_buffers(self._sound_buffers)
+        progress.step += 1
+        if not is_sound:
+            progress.undone += 1
+            progress.loss_sum = 0.0
+            progress.loss_count = 0
+            return
+        progress.loss_sum += loss
+        progress.loss_count += 1
+        if self._descent.sound_steps != sound_steps:
+            self._sound_buffers = self._learner.buffers()
+
+    # The history. Its entries have no slope and no damping, and hold zeros in their place.
+
+    def _record_start(self, loss: float) -> bool:
+        """The first batch's loss stands for the start's, which would take a whole pass."""
+        if not math.isfinite(loss):
+            raise InputError("the loss or its gradient is not finite at the network's parameters")
+        self._journal.history.append(Iteration(0, loss, slope=0.0, damping=0.0, rejected=0, seconds=0.0))
+        with self._journal.start.lent_to(self._learner):  # That batch has moved the buffers.
+            return self.record()
+
+    def _record_epoch(self) -> bool:
+        progress = self.progress
+        if progress.loss_count and not self.is_done:
+            value = progress.loss_sum / progress.loss_count
+        else:
+            value = self.objective()
+        history = self._journal.history
+        seconds = time.perf_counter() - self._start_time
+        history.append(Iteration(len(history), value, 0.0, 0.0, progress.undone, seconds))
+        progress.undone = 0
+        progress.loss_sum = 0.0
+        progress.loss_count = 0
+        return self.record()
+
+    # The checkpoint. Before the first step and after the last, it needs none of the arrays.
+
+    @property
+    def _is_under_way(self) -> bool:
+        return 0 < self.progress.step < self._steps
+
+    def _write(self) -> None:
+        if not self._journal.has_checkpoint:
+            return
+        self.progress.seconds = time.perf_counter() - self._start_time
+        arrays = {}
+        if self._is_under_way:
+            arrays |= with_prefix(_DESCENT, self._descent.state())
+            arrays |= with_prefix(_LEARNER, self._learner.state())
+            arrays |= with_prefix(_SOUND, self._sound_buffers)
+        self._journal.write(EpochState(asdict(self.progress), arrays))
+
+    def _load(self, saved: EpochState) -> None:
+        self.progress = Progress(**saved.progress)
+        if self._is_under_way:
+            self._descent.load_state(named_under(_DESCENT, saved.arrays))
+            self._learner.load_state(named_under(_LEARNER, saved.arrays))
+            self._sound_buffers = named_under(_SOUND, saved.arrays)
