@@ -1,5 +1,8 @@
 """Index, solve and train with the Gauss-Newton matrix of a model, without storing it."""
 
+import importlib
+from types import ModuleType
+
 from gnopt import autodiff, kernels, losses, nn
 from gnopt.curvature.layer_grid import LayerGrid
 from gnopt.curvature.source import Linearization, Source
@@ -102,3 +105,10 @@ __all__ = [
     "use_device",
     "write_jacobian",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """``gnopt.torch`` imports PyTorch, so it is imported only when it is asked for."""
+    if name == "torch":
+        return importlib.import_module("gnopt.torch")
+    raise AttributeError(f"module 'gnopt' has no attribute {name!r}")

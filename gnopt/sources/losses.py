@@ -26,12 +26,14 @@ class Example:
     """A model's outputs on a few samples, and the targets as the user gave them.
 
     A module may suggest the ``likely_axis`` of its classes, and tell whether it ``shifts`` its labels.
+    Unless the job ``needs_curvature`` of the loss, any function that has a gradient will do.
     """
 
     outputs: Array
     targets: Array | None
     likely_axis: int | None = None
     shifts: Callable[[TokenCrossEntropy], bool] = _never
+    needs_curvature: bool = True
 
     def mapped(self, function: Callable[[Array], Array]) -> "Example":
         targets = None if self.targets is None else function(self.targets)

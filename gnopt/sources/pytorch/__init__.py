@@ -6,4 +6,6 @@ with ``substitutes`` for a few kernels. ``linearization`` gives J·v and Jᵀ·g
 few faster ``tangents``. Those are all that products with K need, and the ``hessian`` needs little more.
 
 ``panel`` and ``jacobian`` make A of those products, and of its ``entries``.
+
+Training in epochs needs none of that. It runs a ``trainee`` in training mode, with seeded ``randomness``.
 """

@@ -84,7 +84,7 @@ def module_objective(
             given = Data(data, y, source.module, ranks, memory_budget)
             given.weigh(weights_for(given.count, xp))
         given.take_own_share()
-        example = _common_example(given, ranks)
+        example = common_example(given.example, ranks)
 
         with ranks.validating() as same:
             with exact_arithmetic():
@@ -116,9 +116,9 @@ def _checked_budget(memory_budget: int | None, xp: Any) -> int:
     return checked_budget(memory_budget, xp)
 
 
-def _common_example(given: Data, ranks: Communicator) -> Batch:
+def common_example(own: Batch | None, ranks: Communicator) -> Batch:
     """All ranks examine the same samples, so that they find the same layers, even if they have none."""
-    examples = [example for example in ranks.gather(given.example) if example is not None]
+    examples = [example for example in ranks.gather(own) if example is not None]
     if not examples:
         raise InputError("X has no samples")
     if len({(example.targets is None, example.weights is None) for example in examples}) > 1:

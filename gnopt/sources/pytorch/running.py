@@ -31,14 +31,14 @@ def exact_arithmetic() -> Iterator[None]:
 
     Only the outermost use takes as long as a small layer, so a job of many steps enters it around them all.
     """
-    with (
-        _ONE_AT_A_TIME,
-        nullcontext() if _are_settings_held else _process_settings(),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        _without_autocast("cpu"),
-        _without_autocast("cuda"),
-    ):
+    with _ONE_AT_A_TIME, nullcontext() if _are_settings_held else _process_settings(), recording():
+        yield
+
+
+@contextmanager
+def recording() -> Iterator[None]:
+    """Have PyTorch record its graph, in the tensors' own types, whatever the caller has set."""
+    with torch.inference_mode(False), torch.enable_grad(), _without_autocast("cpu"), _without_autocast("cuda"):
         yield
 
 
@@ -150,10 +150,12 @@ def _promoted(value: Any) -> Any:
     return value
 
 
-def returned(module: Callable[..., Any], X: Arguments, device: Any, calls: Calls) -> Any:
-    """Return whatever the module returns on a copy of the arguments, to which it may write."""
+def returned(
+    module: Callable[..., Any], X: Arguments, device: Any, calls: Calls | None, is_spare: bool = False
+) -> Any:
+    """Return whatever the module returns. It may write to X, so it gets a copy unless that ``is_spare``."""
     values = X.constants | {
-        key: shared_tensor(array).to(device, copy=True) for key, array in X.arrays.items()
+        key: shared_tensor(array).to(device, copy=not is_spare) for key, array in X.arrays.items()
     }
     positional = [values[place] for place in sorted(key for key in values if isinstance(key, int))]
     keywords = {key: value for key, value in values.items() if isinstance(key, str)}
@@ -161,7 +163,7 @@ def returned(module: Callable[..., Any], X: Arguments, device: Any, calls: Calls
         positional = [X.container(keywords or positional)]
         keywords = {}
     try:
-        with calls:
+        with calls or nullcontext():
             return module(*positional, **keywords)
     except torch.OutOfMemoryError:
         raise

@@ -66,7 +66,7 @@ class Conventions:
         constants = batch.inputs.constants | self._constants
         return replace(batch, inputs=replace(batch.inputs, arrays=arrays, constants=constants))
 
-    def loss_for(self, loss: Any, example: Batch, reduction: str) -> Loss:
+    def loss_for(self, loss: Any, example: Batch, reduction: str, needs_curvature: bool = True) -> Loss:
         """Return what the user's loss means for this module. The example has been ``prepared``.
 
         A named loss must agree with the module's own. An object or a function is the user's own choice.
@@ -74,7 +74,8 @@ class Conventions:
         if isinstance(loss, Loss) and type(loss) is not CrossEntropy:  # Nothing about it is left to find out.
             return as_loss(loss)
         probe = Probe(self._source, example)
-        fitted = fitted_loss(loss, Example(probe.outputs, probe.targets, probe.likely_axis(), probe.shifts))
+        shown = Example(probe.outputs, probe.targets, probe.likely_axis(), probe.shifts, needs_curvature)
+        fitted = fitted_loss(loss, shown)
         if isinstance(loss, str) and example.targets is not None:
             probe.require_same_loss(loss, fitted, reduction)
         return fitted

@@ -238,6 +238,27 @@ class FunctionLoss(Loss):
         self._find_curvature(outputs, targets)
 
 
+class FunctionForSteps(FunctionLoss):
+    """A function of which only the gradient is wanted. It need not be convex, and may couple the samples."""
+
+    def check_batch(self, outputs: Array, targets: Array | None) -> None:
+        return None
+
+    def _find_curvature(self, outputs: Array, targets: Array | None) -> None:
+        return None
+
+    def _require_additive(self, outputs: Any, targets: Any) -> None:
+        return None
+
+    def sum_and_count(self, outputs: Any, targets: Any, weights: Any) -> tuple[Any, float]:
+        """Return Σ weight·ℓ in the graph of the outputs, and the batch's count. All three are tensors."""
+        if weights is None:
+            return self._sum_and_count(outputs, targets)
+        singles = map(self._sum_and_count, outputs.split(1), targets.split(1))
+        values, counts = zip(*singles, strict=True)
+        return (torch.stack(values) * weights).sum(), sum(counts)
+
+
 def are_log_probabilities(outputs: Array, axis: int) -> bool:
     return bool((abs(logsumexp(outputs, axis=axis)) <= _NORMALISED).all())
 

@@ -15,7 +15,7 @@ from gnopt.losses.base import refuse_any
 from gnopt.losses.entrywise import SquaredError, WeightedBinaryCrossEntropy
 from gnopt.losses.tokens import IGNORED
 from gnopt.sources.losses import Example
-from gnopt.sources.pytorch.losses.function import FunctionLoss, are_log_probabilities
+from gnopt.sources.pytorch.losses.function import FunctionForSteps, FunctionLoss, are_log_probabilities
 
 _CLASS_OF_FUNCTION = {
     F.cross_entropy: nn.CrossEntropyLoss,
@@ -51,7 +51,9 @@ def translated_loss(loss: Any, example: Example) -> Loss:
         return SquaredError(is_averaged)
     if _is_plain(loss, nn.BCEWithLogitsLoss):
         return WeightedBinaryCrossEntropy(is_averaged, _weights(loss, "weight"), _weights(loss, "pos_weight"))
-    return FunctionLoss(loss, example.outputs, example.targets)
+    if example.needs_curvature:
+        return FunctionLoss(loss, example.outputs, example.targets)
+    return FunctionForSteps(loss, example.outputs, example.targets)
 
 
 def _is_plain(loss: Any, kind: Any) -> bool:

@@ -28,7 +28,7 @@ _PIECE_BYTES = 1 << 22
 _PIECE_PARTS = 32
 """Samples are checked and hashed in pieces of up to those bytes, and at most this part of the budget."""
 
-_ONE_SHOT = (
+ONE_SHOT = (
     "the data are a one-shot iterator or generator, but must be read more than once; pass the loader itself, "
     "or a list of the batches"
 )
@@ -51,9 +51,9 @@ class Data:
         self._weights: Array | None = None
         self._sampler = loaders.distributed_sampler(data, ranks.size)
 
-        arrays = _as_one_batch(data, signature, self._targets)
+        arrays = as_one_batch(data, signature, self._targets)
         self._are_arrays = arrays is not None
-        self._are_samples = not self._are_arrays and _is_data_set(data)
+        self._are_samples = not self._are_arrays and is_data_set(data)
         self._items = [arrays] if self._are_arrays else _repeatable(data)
         self._reader = ItemReader(signature, self._are_samples)
 
@@ -68,7 +68,7 @@ class Data:
         """Check and count the samples, pick the example, and return a key for each, if any will be needed."""
         keys = [np.zeros(0, np.uint64)]
         for piece in self._pieces():
-            _require_finite(piece, self.count)
+            require_finite(piece, self.count)
             self._note_example(piece)
             self.count += len(piece)
             if not self._are_arrays or self._ranks.size > 1:
@@ -130,7 +130,7 @@ class Data:
                 raise InputError("sample_weights go by position, but each pass of the data has another order")
             yield piece[np.flatnonzero(is_own[places])]
         if first_pass.found < self.count:
-            raise InputError(loaders.CHANGING if first_pass.found else _ONE_SHOT)
+            raise InputError(loaders.CHANGING if first_pass.found else ONE_SHOT)
 
     def _pieces(self) -> Iterator[Batch]:
         def size_for(batch: Batch) -> int:
@@ -152,14 +152,9 @@ class Data:
             part = slice(start, start + len(batch))
             start = part.stop
             if self._targets is not None:
-                if batch.targets is not None:
-                    raise InputError(
-                        "the data hold targets, and y is given too; leave one out, or if a batch holds only "
-                        "inputs, make it a dictionary"
-                    )
                 if not self._targets.ndim or len(self._targets) < part.stop:
                     raise InputError(f"y has shape {self._targets.shape}, but there are more samples")
-                batch = replace(batch, targets=self._targets[part])
+                batch = labelled(batch, self._targets[part])
             if self._weights is not None:
                 if len(self._weights) < part.stop:
                     raise InputError(loaders.CHANGING)
@@ -167,12 +162,22 @@ class Data:
             yield batch
 
 
+def labelled(batch: Batch, y: Array) -> Batch:
+    """Return the batch with these targets, unless it has its own."""
+    if batch.targets is not None:
+        raise InputError(
+            "the data hold targets, and y is given too; leave one out, or if a batch holds only inputs, "
+            "make it a dictionary"
+        )
+    return replace(batch, targets=y)
+
+
 def holds_targets(data: Any, module: Any) -> bool:
     """Return whether the data have targets of their own, as far as their first item shows."""
     if isinstance(data, tuple) and all(map(is_array, data)):
         return False
     signature = Signature(module)
-    arrays = _as_one_batch(data, signature, None)
+    arrays = as_one_batch(data, signature, None)
     if arrays is not None:
         return ItemReader(signature, are_samples=False).batch(arrays).targets is not None
     with loaders.random_states_kept():
@@ -180,7 +185,7 @@ def holds_targets(data: Any, module: Any) -> bool:
         first = next(items, None)
         if isinstance(data, Iterator):  # It may start again only once it has ended.
             deque(items, maxlen=0)
-    return first is not None and ItemReader(signature, _is_data_set(data)).batch(first).targets is not None
+    return first is not None and ItemReader(signature, is_data_set(data)).batch(first).targets is not None
 
 
 class _FirstPass:
@@ -205,7 +210,7 @@ class _FirstPass:
         return self._order[slots]
 
 
-def _as_one_batch(data: Any, signature: Signature, y: Array | None) -> Any:
+def as_one_batch(data: Any, signature: Signature, y: Array | None) -> Any:
     """Return data that are arrays as one item, and None for data that are a series of items."""
     if is_array(data) or isinstance(data, Mapping):
         return data
@@ -243,7 +248,7 @@ def _is_nested_list(data: Any) -> bool:
     return np.isscalar(first_leaf(first)) and not is_pair
 
 
-def _is_data_set(data: Any) -> bool:
+def is_data_set(data: Any) -> bool:
     """Return whether the items are samples. Hugging Face's data sets are not of PyTorch's class."""
     if isinstance(data, Dataset) or hasattr(data, "__getitems__"):
         return True
@@ -251,16 +256,21 @@ def _is_data_set(data: Any) -> bool:
 
 
 def _repeatable(data: Any) -> Any:
-    # A loader that is its own iterator may start again. If it does not, its second pass shows that.
-    if isinstance(data, Iterator) and not isinstance(data, Sized | Dataset):
-        raise InputError(_ONE_SHOT)
-    is_indexed = _is_data_set(data) and hasattr(data, "__len__")
-    if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or is_indexed):
-        raise InputError(f"the data must be {_FORMS}, not {type(data).__name__}")
+    require_series(data)
     return loaders.in_order(data)
 
 
-def _require_finite(piece: Batch, first_row: int) -> None:
+def require_series(data: Any) -> None:
+    """Refuse what does not give its items again and again."""
+    # A loader that is its own iterator may start again. If it does not, its second pass shows that.
+    if isinstance(data, Iterator) and not isinstance(data, Sized | Dataset):
+        raise InputError(ONE_SHOT)
+    is_indexed = is_data_set(data) and hasattr(data, "__len__")
+    if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or is_indexed):
+        raise InputError(f"the data must be {_FORMS}, not {type(data).__name__}")
+
+
+def require_finite(piece: Batch, first_row: int) -> None:
     arrays = piece.inputs.arrays
     for key, array in arrays.items():
         finite_array(array, name_of(key, len(arrays)), first_row)

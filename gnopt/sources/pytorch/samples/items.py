@@ -85,7 +85,11 @@ class ItemReader:
 
     def __init__(self, signature: Signature, are_samples: bool) -> None:
         self._signature = signature
-        self._are_samples = are_samples
+        self.are_samples = are_samples
+
+    def of_batches(self) -> "ItemReader":
+        """Return the reader for the same module whose items are batches."""
+        return ItemReader(self._signature, are_samples=False)
 
     def batch(self, item: Any) -> Batch:
         if isinstance(item, Batch):  # It comes from a saved posterior.
@@ -172,14 +176,14 @@ class ItemReader:
         constants = {}
         for key in sorted(values):
             value = values[key]
-            if value is None or isinstance(value, str) or (_is_number(value) and not self._are_samples):
+            if value is None or isinstance(value, str) or (_is_number(value) and not self.are_samples):
                 constants[key] = value
             else:
                 arrays[key] = self._array(value, name_of(key, len(values)))
         return Arguments(arrays, constants, container)
 
     def _array(self, value: Any, name: str) -> Array:
-        if self._are_samples:
+        if self.are_samples:
             return real_array(value, name)[None]
         if isinstance(value, list) and value and hasattr(value[0], "is_cuda"):
             raise InputError(

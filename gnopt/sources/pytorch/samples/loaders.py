@@ -1,5 +1,6 @@
 """What a ``DataLoader``'s sampler says about its passes, and the reading of one without side effects."""
 
+import copy
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from gnopt.errors import InputError
 
@@ -58,6 +59,52 @@ def count_without_repeats(sampler: Any, count: int) -> int:
     if count != len(sampler) or type(sampler).__iter__ is not DistributedSampler.__iter__:
         return count
     return min(count, len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas)))
+
+
+def picks_by_index(data: Any) -> bool:
+    """Return whether this is a loader whose batches are at known places in its data set."""
+    if not isinstance(data, DataLoader):
+        return False
+    return data.batch_sampler is not None and not isinstance(data.dataset, IterableDataset)
+
+
+def has_exact_length(data: Any) -> bool:
+    """Return whether ``len`` counts the items. With an iterable data set, each worker may add a short batch."""
+    if isinstance(data, DataLoader) and isinstance(data.dataset, IterableDataset) and data.num_workers:
+        return False
+    try:
+        len(data)
+    except TypeError:  # A loader always has ``__len__``, which asks its sampler or its data set.
+        return False
+    return True
+
+
+def repeatable_copy(data: Any) -> Any:
+    """Return a loader whose pass depends only on the generators' states, and other data as they are.
+
+    Persistent workers would carry their states from pass to pass.
+    """
+    if not isinstance(data, DataLoader):
+        return data
+    twin = copy.copy(data)
+    vars(twin).update(persistent_workers=False, in_order=True, _iterator=None)  # Its ``__setattr__`` refuses.
+    return twin
+
+
+@contextmanager
+def at_epoch(data: Any, epoch: int) -> Iterator[None]:
+    """Meanwhile, tell a sampler or a data set that shuffles by ``set_epoch`` which epoch it is."""
+    parts = [data]
+    if isinstance(data, DataLoader):
+        parts += [data.dataset, data.batch_sampler, _sampler(data)]
+    earlier = [(part, getattr(part, "epoch", 0)) for part in parts if hasattr(part, "set_epoch")]
+    try:
+        for part, _ in earlier:
+            part.set_epoch(epoch)
+        yield
+    finally:
+        for part, own in earlier:
+            part.set_epoch(own)
 
 
 def _sampler(loader: Any) -> Any:
