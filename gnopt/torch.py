@@ -88,7 +88,7 @@ class Optimizer(torch.optim.Optimizer):  # type: ignore[misc]
         return super().state_dict() | {_KEY: self._saved_run()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from ``state_dict()`` of an optimiser with parameters of the same shapes, and its ``steps``."""
+        """Go on from ``state_dict()`` of an optimiser for the same shapes, with its ``steps``."""
         saved = state_dict.get(_KEY)
         if saved is None:
             raise FormatError("this state dict is not that of a gnopt.torch.Optimizer")
@@ -163,7 +163,7 @@ class _Run:
     cohorts: list[_Cohort]
 
     def enrol(self, parameters: list[Any]) -> None:
-        """Make a cohort of any trainable parameters that are in none: at first all, and later the unfrozen."""
+        """Make a cohort of the trainable parameters that are in none: at first all, later new ones."""
         enrolled = {number for cohort in self.cohorts for number in cohort.numbers}
         trainable = [number for number, parameter in enumerate(parameters) if parameter.requires_grad]
         new = [number for number in trainable if number not in enrolled]

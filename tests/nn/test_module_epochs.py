@@ -53,7 +53,10 @@ DATA = {
     "list and y": lambda: (list(X.split(8)), LABELS),
     "stream": lambda: (Stream(), None),
     "loader of a stream": lambda: (DataLoader(Stream(), 8), None),
-    "workers": lambda: (DataLoader(Augmented(), 8, shuffle=True, num_workers=1, persistent_workers=True), None),
+    "workers": lambda: (
+        DataLoader(Augmented(), 8, shuffle=True, num_workers=1, persistent_workers=True),
+        None,
+    ),
 }
 
 
@@ -262,4 +265,6 @@ def test_a_checkpoint_of_other_data_is_refused(tmp_path):
     gnopt.train(noisy_network(), DataLoader(TensorDataset(X, LABELS), 8), "cross_entropy", **options)
     changed = torch.cat([X[:-1], X[:1]])
     with pytest.raises(gnopt.InputError, match="other data"):
-        gnopt.train(noisy_network(), DataLoader(TensorDataset(changed, LABELS), 8), "cross_entropy", **options)
+        gnopt.train(
+            noisy_network(), DataLoader(TensorDataset(changed, LABELS), 8), "cross_entropy", **options
+        )

@@ -1,24 +1,23 @@
 """A module's data, in whatever form, as epochs of mini-batches.
 
-Arrays and map-style data sets are shuffled and cut here. A loader, or a list of batches, keeps its own batches
-and order. An iterable data set is cut into batches as it comes. Unlike the data of K, these may differ from
-one pass to the next, and nothing is kept of them.
+Arrays and map-style data sets are shuffled and cut here. A loader, or a list of batches, keeps its own
+batches and order. An iterable data set is cut into batches as it comes. Unlike the data of K, these may
+differ from one pass to the next, and nothing is kept of them.
 
 If all ranks are given the same data, each takes a share of every batch. Otherwise a batch is all the ranks'.
 """
 
-import copy
 import hashlib
 import itertools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from gnopt.backend import Array, to_host
 from gnopt.checks import real_array
@@ -71,7 +70,7 @@ class Feed(ABC):
 
     @abstractmethod
     def agree(self, size_for: Callable[[int], int], seed: int) -> None:
-        """Settle the ranks' shares and ``steps_per_epoch``, with a batch of ``size_for(samples)``. Collective."""
+        """Settle the shares and ``steps_per_epoch``, for batches of ``size_for(samples)``. Collective."""
 
     @abstractmethod
     def epoch(self, number: int, start: int = 0) -> Iterator[MiniBatch]:
@@ -121,7 +120,9 @@ class Feed(ABC):
         singles = [reader.batch(sample) for sample in samples]
         by_shape: dict[str, list[int]] = {}
         for number, single in enumerate(singles):
-            shape = repr((single.inputs.shape, single.inputs.constants, np.shape(single.targets)))
+            shape = repr(
+                (single.inputs.shape, single.inputs.constants, [array.shape for array in single.arrays])
+            )
             by_shape.setdefault(shape, []).append(number)
         return [
             self._completed(Batch.joined([singles[number] for number in numbers]), places[numbers])

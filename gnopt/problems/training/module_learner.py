@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from gnopt.backend import Array, to_host
+from gnopt.curvature.batches import Batch
 from gnopt.errors import InputError
 from gnopt.optimize.eigenbasis.descent import default_batch_size
 from gnopt.problems.checkpoint import Checkpoint, ModuleCheckpoint
@@ -45,8 +46,8 @@ class ModuleLearner(Learner):
             with ranks.validating() as same:
                 self._streams.start("examination")
                 trainee.learn_conventions(example, request.loss)
-                if isinstance(self._training, Arrays) and self._training.count:
-                    trainee.check_targets(self._training.whole.targets)
+                if isinstance(self._training, Arrays):
+                    trainee.check_targets(self._training.whole)
                 if ranks.size > 1:
                     same["weights"] = self.flat_parameters()
                     same["layers"] = architecture_digest(trainee.module)
@@ -59,7 +60,7 @@ class ModuleLearner(Learner):
         self._batches: Iterator[MiniBatch] = iter([])
         self._averaged = self._averaged_buffer_names() if ranks.size > 1 else []
 
-    def _feed(self, X: Any, y: Any, sample_weights: Any) -> tuple[Feed, Any]:
+    def _feed(self, X: Any, y: Any, sample_weights: Any) -> tuple[Feed, Batch]:
         """Return the data's feed, and an example that is the same on all ranks."""
         with self._ranks.together():
             module = self._trainee.module
@@ -67,7 +68,7 @@ class ModuleLearner(Learner):
         example = common_example(feed.example, self._ranks)
         if example.targets is None:
             raise InputError("training needs the targets; give y, or data that hold the labels")
-        require_finite(example, 0)
+        _require_finite_batch(example)
         return feed, example
 
     def _cut(self, feed: Feed, epochs: float) -> None:
@@ -79,7 +80,9 @@ class ModuleLearner(Learner):
     def _validation_feed(self, X: Any, y: Any) -> Feed:
         try:
             feed, _ = self._feed(X, y, None)
-            self._cut(feed, epochs=math.inf)  # No steps are wanted of these, so their batches are the largest.
+            self._cut(
+                feed, epochs=math.inf
+            )  # No steps are wanted of these, so their batches are the largest.
             with self._ranks.together(), self._trainee.evaluating(), torch.no_grad():
                 if feed.example is not None:  # A fault should not wait for the end of the first epoch.
                     self._trainee.sum_and_count(feed.example, is_spare=False)
@@ -119,7 +122,7 @@ class ModuleLearner(Learner):
         for piece in pieces:
             value, counted = self._trainee.sum_and_count(piece, feed.gives_copies)
             if not isinstance(feed, Arrays) and not value.isfinite():  # Arrays were checked at the start.
-                require_finite(piece, 0)
+                _require_finite_batch(piece)
             total = value if total is None else total + value
             count += counted
         if total is None:
@@ -191,13 +194,12 @@ class ModuleLearner(Learner):
     def _loss_on(self, feed: Feed) -> float:
         total = 0.0
         count = 0.0
-        with self._ranks.together(), self._streams.borrowed(), self._trainee.evaluating():
-            with recording(), torch.no_grad():
-                self._streams.start("evaluation")
-                for pieces in feed.epoch(0):
-                    value, counted = self._sum_and_count(pieces, feed)
-                    total += float(value)
-                    count += counted
+        with self._ranks.together(), self._streams.borrowed(), self._trainee.evaluating(), torch.no_grad():
+            self._streams.start("evaluation")
+            for pieces in feed.epoch(0):
+                value, counted = self._sum_and_count(pieces, feed)
+                total += float(value)
+                count += counted
         total = self._ranks.total(total)
         count = self._ranks.total(count)
         if not count:
@@ -239,7 +241,9 @@ class ModuleLearner(Learner):
             "validation data": "" if self._held_out is None else self._identity(self._held_out),
         }
         stored = {*trainee.layout.shapes, *trainee.buffers()}
-        return ModuleCheckpoint(path, origin | settings, trainee.layout, frozen_digest(trainee.module, stored))
+        return ModuleCheckpoint(
+            path, origin | settings, trainee.layout, frozen_digest(trainee.module, stored)
+        )
 
     def _identity(self, feed: Feed) -> str:
         """Data that all ranks are given have the same identity on any number of them."""
@@ -254,9 +258,16 @@ def _backward(loss: Any) -> None:
         loss.backward()
 
 
+def _require_finite_batch(batch: Batch) -> None:
+    try:
+        require_finite(batch, 0)
+    except InputError as error:
+        raise InputError(f"in one of the batches, {error}") from None
+
+
 def _require_one_batch_size(request: Request) -> None:
     own = getattr(request.X, "batch_size", None)
     if isinstance(request.X, torch.utils.data.DataLoader) and request.batch_size not in (None, own):
         raise InputError(
-            f"batch_size is {request.batch_size}, but a loader's own batches are the mini-batches; leave it out"
+            f"batch_size is {request.batch_size}, but the steps take a loader's own batches; leave it out"
         )

@@ -38,7 +38,12 @@ def exact_arithmetic() -> Iterator[None]:
 @contextmanager
 def recording() -> Iterator[None]:
     """Have PyTorch record its graph, in the tensors' own types, whatever the caller has set."""
-    with torch.inference_mode(False), torch.enable_grad(), _without_autocast("cpu"), _without_autocast("cuda"):
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        _without_autocast("cpu"),
+        _without_autocast("cuda"),
+    ):
         yield
 
 

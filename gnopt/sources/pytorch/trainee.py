@@ -62,9 +62,10 @@ class Trainee:
         if len(self._output_shape) > 1 and example.targets.dtype.kind in "iu":
             self.positions = example.targets[0].size
 
-    def check_targets(self, targets: Array) -> None:
+    def check_targets(self, samples: Batch) -> None:
         """Refuse targets that do not suit the loss, for samples of the example's shape."""
-        self.loss.checked_targets(targets, (len(targets), *self._output_shape))
+        if len(samples):
+            self.loss.checked_targets(samples.targets, (len(samples), *self._output_shape))
 
     def snapshot(self) -> Any:
         """Return a copy of the module, in evaluation mode."""
@@ -75,14 +76,15 @@ class Trainee:
         modes = [(part, part.training) for part in self.module.modules()]
         self.module.eval()
         try:
-            yield
+            with recording():  # What a module caches in inference mode would be of no use to later steps.
+                yield
         finally:
             self.module.train()  # A part's own ``train`` may do more than set the flag.
             for part, was_training in modes:
                 part.training = was_training
 
     def sum_and_count(self, batch: Batch, is_spare: bool) -> tuple[Any, float]:
-        """Return Σ weight·ℓ as a tensor, and the batch's count. The module may write to one that ``is_spare``."""
+        """Return Σ weight·ℓ as a tensor, and the count. The module may write to a batch that ``is_spare``."""
         inputs = self._form(batch).inputs.astype(self._array_dtype, copy=False)
         inputs = inputs.mapped(lambda array: array if array.flags.c_contiguous else array.copy(order="C"))
         with self._allowing_a_lone_sample(len(batch)):
@@ -92,7 +94,7 @@ class Trainee:
 
     @contextmanager
     def _allowing_a_lone_sample(self, samples: int) -> Iterator[None]:
-        """One value has no variance, so a batch normalisation that gets just one uses its running statistics."""
+        """One value has no variance, so a normalisation that gets just one uses its running statistics."""
         if samples > 1:
             yield
             return
@@ -121,8 +123,11 @@ class Trainee:
         return gradients
 
     def buffers(self) -> dict[str, Any]:
-        """Return the module's own dense buffers by name. A module may replace one, so none should be kept."""
-        return {name: value for name, value in self.module.named_buffers() if value.layout == torch.strided}
+        """Return the dense, real buffers by name. A module may replace one, so none should be kept."""
+        dense = [
+            (name, value) for name, value in self.module.named_buffers() if value.layout == torch.strided
+        ]
+        return {name: value for name, value in dense if not value.is_complex()}
 
     def load_buffers(self, values: dict[str, Array]) -> None:
         for name, buffer in self.buffers().items():

@@ -69,7 +69,7 @@ def picks_by_index(data: Any) -> bool:
 
 
 def has_exact_length(data: Any) -> bool:
-    """Return whether ``len`` counts the items. With an iterable data set, each worker may add a short batch."""
+    """Return whether ``len`` counts the items. Each worker of an iterable data set may add a batch."""
     if isinstance(data, DataLoader) and isinstance(data.dataset, IterableDataset) and data.num_workers:
         return False
     try:
