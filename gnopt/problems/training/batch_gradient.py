@@ -7,6 +7,7 @@ import numpy as np
 
 from gnopt.backend import Array, batches, is_device
 from gnopt.curvature.batches import Batch
+from gnopt.curvature.model import Model
 from gnopt.curvature.objective import Objective
 from gnopt.curvature.source import Source
 from gnopt.layout import Layout
@@ -14,14 +15,17 @@ from gnopt.sources.network import NetworkSource
 from gnopt.sources.network_stages import Named, Stages
 from gnopt.threads import thread_count, threaded_map, threaded_sum
 
-_WORTH_A_THREAD = 30_000_000
+_WORTH_A_THREAD = 50_000_000
 """A share with fewer multiply-adds does not repay waking a thread, and adding its gradient."""
 
 
 class BatchGradient:
-    """``flat`` is the vector of parameters, which its owner changes in place between calls."""
+    """``flat`` is the vector of parameters, which its owner changes in place between calls.
 
-    def __init__(self, objective: Objective, flat: Array) -> None:
+    This rank has about ``share_size`` samples of a batch, and divides them among so many ``threads``.
+    """
+
+    def __init__(self, objective: Objective, flat: Array, share_size: int) -> None:
         self._objective = objective
         self._model = objective.model
         self._flat = flat
@@ -31,7 +35,9 @@ class BatchGradient:
         self._stages = None
         if isinstance(source, NetworkSource):
             self._stages = Stages(source.network, is_device(self._model.xp))
-        self._threads = thread_count()
+        self.threads = _useful_threads(self._model, share_size)
+        # A thread takes at most this many samples at once, so that no batch is too large for the memory.
+        self._part_size = self._model.work_entries // self._model.structure.activations
 
     def __call__(self, indices: Array, scale: float) -> list[Array]:
         """Return the gradient of scale·Σ wₙ·ℓₙ over these samples in each parameter, and then that sum."""
@@ -44,7 +50,8 @@ class BatchGradient:
             parts = batches(len(own), self._part_size)
             return _added(self._of_part(own[part], scale) for part in parts)
 
-        return _added(threaded_map(of_share, self._shares(len(indices)), xp))
+        shares = batches(len(indices), math.ceil(len(indices) / self.threads))
+        return _added(threaded_map(of_share, shares, xp))
 
     def total(self, objective: Objective) -> Array:
         """Return Σ wₙ·ℓₙ over this rank's samples of an objective of the same model."""
@@ -62,18 +69,6 @@ class BatchGradient:
 
         with np.errstate(all="ignore"):
             return threaded_sum(term, range(len(objective.data)), model.xp.zeros((), np.float64))
-
-    def _shares(self, count: int) -> list[slice]:
-        """Return each thread's share of so many samples. With only one share, BLAS uses the threads."""
-        threads = min(self._threads, count * self._model.structure.product_cost // _WORTH_A_THREAD)
-        if is_device(self._model.xp):
-            threads = 1
-        return batches(count, math.ceil(count / max(threads, 1)))
-
-    @property
-    def _part_size(self) -> int:
-        """The most samples that a thread takes at once, so that no batch is too large for the memory."""
-        return self._model.work_entries // self._model.structure.activations
 
     def _of_part(self, indices: Array, scale: float) -> list[Array]:
         model = self._model
@@ -101,6 +96,18 @@ class BatchGradient:
     def _source(self) -> Source:
         """Return a user's source at the present parameters. It may keep them, so it gets a copy."""
         return self._model.with_parameters(self._flat.copy()).source
+
+
+def _useful_threads(model: Model, samples: int) -> int:
+    """Return how many threads should share so many samples. If that is 1, BLAS has the threads instead.
+
+    A perceptron's work is a few large products, which BLAS divides in half the time that shares take.
+    """
+    has_convolutions = any(layer.uses > 1 for layer in model.structure.layers)
+    if is_device(model.xp) or not has_convolutions:
+        return 1
+    threads_with_work = samples * model.structure.product_cost // _WORTH_A_THREAD
+    return max(1, min(thread_count(), threads_with_work))
 
 
 def _added(terms: Iterable[list[Array]]) -> list[Array]:

@@ -19,6 +19,9 @@ class Learner(ABC):
     parameters: list[Any]
     steps_per_epoch: int
 
+    has_own_threads = False
+    """Whether ``gradients`` runs on gnopt's threads. BLAS's spin after their work, so they must stay asleep."""
+
     @abstractmethod
     def gradients(self, step: int) -> tuple[float, list[Any]]:
         """Return the mean loss on a mini-batch of all ranks, and its gradient in each of the parameters.

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -17,6 +18,7 @@ from gnopt.problems.training.learner import Learner
 from gnopt.problems.training.pauses import Pauses
 from gnopt.problems.training.request import INTERRUPTED, Request
 from gnopt.progress import progress_bar
+from gnopt.threads import serial_blas
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +136,8 @@ class Loop:
         if not decay:
             return 0.0
         vectors = [parameter.reshape(-1) for parameter in self._learner.parameters]
-        term = decay / 2 * sum(vector @ vector for vector in vectors)
+        with self._blas_limit():
+            term = decay / 2 * sum(vector @ vector for vector in vectors)
         return self._request.comm.decide(float(term))
 
     def _step(self, loss: float, gradients: list[Any]) -> None:
@@ -144,7 +147,7 @@ class Loop:
         sound_steps = self._descent.sound_steps
         is_sound = False
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), self._blas_limit():
                 is_sound = self._descent.step(gradients, loss)
         finally:
             if not is_sound:  # The optimiser has put the parameters back, even if it then gave up.
@@ -159,6 +162,9 @@ class Loop:
         progress.loss_count += 1
         if self._descent.sound_steps != sound_steps:
             self._sound_buffers = self._learner.buffers()
+
+    def _blas_limit(self) -> AbstractContextManager[object]:
+        return serial_blas() if self._learner.has_own_threads else nullcontext()
 
     # The history. Its entries have no slope and no damping, and hold zeros in their place.
 

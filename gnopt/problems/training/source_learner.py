@@ -38,14 +38,15 @@ class SourceLearner(Learner):
         model = self._start.model
         self._xp = model.xp
         self._flat = model.parameters.copy()
-        self._gradient = BatchGradient(self._start, self._flat)
-        self.parameters = list(self._gradient.named.values())
 
         assert request.epochs is not None
         batch_size = request.batch_size or default_batch_size(self._start.sample_count, request.epochs)
         own_count = self._start.data.sample_count
         self._batches = MiniBatches(own_count, batch_size, request.seed, self._comm, self._xp)
         self.steps_per_epoch = self._batches.steps_per_epoch
+        self._gradient = BatchGradient(self._start, self._flat, own_count // self.steps_per_epoch)
+        self.parameters = list(self._gradient.named.values())
+        self.has_own_threads = self._gradient.threads > 1
 
     def gradients(self, step: int) -> tuple[float, list[Any]]:
         indices, batch_size = self._batches.at(step)
