@@ -83,7 +83,7 @@ class CrossEntropy(_StandardLoss):
         surprise = logsumexp(outputs, axis=1, keepdims=True) - outputs
         if targets.ndim == 2:
             return surprise * targets.astype(outputs.dtype, copy=False)
-        return surprise[np.arange(len(targets)), targets]
+        return surprise[namespace(targets).arange(len(targets)), targets]
 
     def _gradient_by_formula(self, outputs: Array, targets: Array) -> Array:
         probabilities = _softmax(outputs)

@@ -223,6 +223,28 @@ net = nn.Sequential(nn.Conv2d(1, 2, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Flatten()
 X = rng.standard_normal((30, 1, 6, 6))
 assert_close(gnopt.gauss_newton(net, share(X), comm=comm)[:, :], gnopt.gauss_newton(net, X)[:, :])
 
+# Epochs take the same batches for any number of ranks, so a checkpoint of one rank's goes on with several.
+labels = rng.integers(0, 3, len(X))
+labels[::7] = -100
+options = {"epochs": 2.5, "batch_size": 8, "weight_decay": 1e-3, "finish": 1}
+path = folder / "epochs.safetensors"
+alone = gnopt.train(net, X, labels, "cross_entropy", **options)
+if comm.rank == 0:
+    gnopt.train(
+        net, X, labels, "cross_entropy", checkpoint=path, callback=lambda _, entry: entry.iteration, **options
+    )
+for checkpoint in (None, path):
+    run = gnopt.train(
+        net, share(X), share(labels), "cross_entropy", checkpoint=checkpoint, comm=comm, **options
+    )
+    assert len(set(comm.allgather(run.network.parameters.tobytes()))) == 1
+    assert_close(run.network.parameters, alone.network.parameters, 1e-4)
+is_last = comm.rank == comm.size - 1
+run = gnopt.train(
+    net, share(X), share(labels), "cross_entropy", epochs=9, interrupt=lambda: is_last, comm=comm
+)
+assert run.message == "the run was interrupted"
+
 X, W = (scipy.sparse.random_array((12, 9), density=0.3, rng=rng) for _ in range(2))
 U, V, sharded = rng.random((12, 2)), rng.random((9, 2)), gnopt.ShardedProducts(comm)
 is_mine = np.add.outer(np.arange(12) // 6, np.arange(9) // 5) % comm.size == comm.rank

@@ -1,6 +1,7 @@
 """What the loop over epochs asks of a model and its samples."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ class Learner(ABC):
     steps_per_epoch: int
 
     has_own_threads = False
-    """Whether ``gradients`` runs on gnopt's threads. BLAS's spin after their work, so they must stay asleep."""
+    """Whether ``gradients`` runs on gnopt's threads. BLAS's would spin beside them, and must not wake."""
 
     @abstractmethod
     def gradients(self, step: int) -> tuple[float, list[Any]]:
@@ -56,6 +57,10 @@ class Learner(ABC):
 
         It is called before the first step, and only if the user wants a checkpoint.
         """
+
+    def stepping(self) -> AbstractContextManager[None]:
+        """Return a context for a stretch of calls of ``gradients``, with no other call between them."""
+        return nullcontext()
 
     def buffers(self) -> dict[str, Array]:
         """Return copies, on the host and by name, of the model's other numbers that training changes."""

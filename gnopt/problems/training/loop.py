@@ -22,6 +22,8 @@ from gnopt.threads import serial_blas
 
 log = logging.getLogger(__name__)
 
+_CALLBACK_STOP = "the callback asked to stop"
+
 _EARLY_STEPS = 4
 """The steps are still short here, so the least of these batches' losses seldom overstates the start's."""
 
@@ -62,6 +64,7 @@ class Loop:
         self.epoch_count = math.ceil(self._steps / learner.steps_per_epoch)
         self._descent = Descent(learner.parameters, self._steps, rate=request.rate, comm=request.comm)
         self._sound_buffers = journal.start.buffers
+        self._first_batch: tuple[float, list[Any]] | None = None
         self.progress = Progress()
         saved = journal.resume()
         if saved is not None:
@@ -72,35 +75,41 @@ class Loop:
     def is_done(self) -> bool:
         return self.progress.step == self._steps
 
+    @property
+    def _is_at_end_of_epoch(self) -> bool:
+        return self.is_done or self.progress.step % self._learner.steps_per_epoch == 0
+
     def run(self) -> str | None:
         """Take the steps. Return None after the last, or else why the run stops.
 
         A ``ConvergenceError`` says that even short steps diverge, and leaves the last sound model.
         """
-        progress = self.progress
+        if not self._journal.history and self._record_start():
+            return _CALLBACK_STOP
         pauses = Pauses(self._request)
         with progress_bar("steps", total=self._steps) as bar:
             while not self.is_done:
-                loss, gradients = self._batch_objective()
-                if not self._journal.history and self._record_start(loss):
-                    return "the callback asked to stop"
-                self._step(loss, gradients)
-                if not bar.disable:
-                    bar.update(progress.step - bar.n)
-
-                if self.is_done or progress.step % self._learner.steps_per_epoch == 0:
-                    callback_stops = self._record_epoch()
+                self._steps_until_record(pauses, bar)
+                if self._is_at_end_of_epoch:
+                    if self._record_epoch():
+                        return _CALLBACK_STOP
                     bar.set_postfix_str(f"objective {self._journal.history[-1].value:.6g}", refresh=False)
-                    if callback_stops:
-                        return "the callback asked to stop"
-                    pauses.note_checkpoint()
-
-                pause = pauses.after_step()
-                if pause.writes:
+                else:
                     self._write()
-                if pause.stops and not self.is_done:
+                pauses.note_checkpoint()
+                if pauses.is_interrupted and not self.is_done:
                     return INTERRUPTED
         return None
+
+    def _steps_until_record(self, pauses: Pauses, bar: Any) -> None:
+        """Take steps until the epoch ends, or until a pause is due."""
+        with self._learner.stepping():
+            while True:
+                self._step(*self._batch_objective())
+                if not bar.disable:
+                    bar.update(self.progress.step - bar.n)
+                if pauses.is_due() or self._is_at_end_of_epoch:
+                    return
 
     def objective(self) -> float:
         """Return the true objective of the learner's model, from a pass over all the samples."""
@@ -117,6 +126,10 @@ class Loop:
 
     def _batch_objective(self) -> tuple[float, list[Any]]:
         """Return the next batch's loss and gradients, with the weight decay's terms."""
+        if self._first_batch is not None:
+            first_batch = self._first_batch
+            self._first_batch = None
+            return first_batch
         with np.errstate(all="ignore"):  # The optimiser undoes whatever overflows.
             loss, gradients = self._learner.gradients(self.progress.step)
             decay = self._request.weight_decay
@@ -168,8 +181,10 @@ class Loop:
 
     # The history. Its entries have no slope and no damping, and hold zeros in their place.
 
-    def _record_start(self, loss: float) -> bool:
+    def _record_start(self) -> bool:
         """The first batch's loss stands for the start's, which would take a whole pass."""
+        self._first_batch = self._batch_objective()
+        loss, _ = self._first_batch
         if not math.isfinite(loss):
             raise InputError("the loss or its gradient is not finite at the network's parameters")
         self._journal.history.append(Iteration(0, loss, slope=0.0, damping=0.0, rejected=0, seconds=0.0))

@@ -1,20 +1,14 @@
 """When a run writes its checkpoint within an epoch, and when it is interrupted."""
 
 import time
-from typing import NamedTuple
 
 from gnopt.problems.training.request import Request
 
 CHECKPOINT_SECONDS = 60.0
 """A kill loses at most about this much work, and a write takes a small part of it."""
 
-_POLL_SECONDS = 0.5
+POLL_SECONDS = 0.5
 """The ranks agree on the time this often. A call at each step would slow a small model down."""
-
-
-class Pause(NamedTuple):
-    writes: bool = False
-    stops: bool = False
 
 
 class Pauses:
@@ -22,6 +16,7 @@ class Pauses:
 
     def __init__(self, request: Request) -> None:
         self._request = request
+        self.is_interrupted = False
         self._steps_between = 1
         self._steps_left = 1
         self._polled_at = time.monotonic()
@@ -30,22 +25,19 @@ class Pauses:
     def note_checkpoint(self) -> None:
         self._written_at = time.monotonic()
 
-    def after_step(self) -> Pause:
-        """Return what to do before the next step. Collective."""
+    def is_due(self) -> bool:
+        """Count a step, and return whether to write the checkpoint before the next. Collective."""
         self._steps_left -= 1
         if self._steps_left:
-            return Pause()
+            return False
         now = time.monotonic()
         since_poll, since_write = self._request.comm.decide((now - self._polled_at, now - self._written_at))
-        if since_poll < _POLL_SECONDS:
+        if since_poll < POLL_SECONDS:
             self._steps_between *= 2
         else:
-            self._steps_between = max(1, int(self._steps_between * _POLL_SECONDS / since_poll))
+            self._steps_between = max(1, int(self._steps_between * POLL_SECONDS / since_poll))
         self._steps_left = self._steps_between
         self._polled_at = now
 
-        stops = self._request.is_interrupted()
-        writes = stops or since_write >= CHECKPOINT_SECONDS
-        if writes:
-            self.note_checkpoint()
-        return Pause(writes, stops)
+        self.is_interrupted = self._request.is_interrupted()
+        return self.is_interrupted or since_write >= CHECKPOINT_SECONDS
