@@ -11,29 +11,29 @@ of a dead unit, would become denormal numbers, on which a processor is many time
 
 
 @kernel(fastmath={"reassoc", "contract", "nsz", "nnan"}, error_model="numpy", _nrt=False)
-def normalize(z: Array, mean: Array, mean_square: Array, settings: Array) -> tuple[float, float]:
+def normalize(z: Array, mean: Array, mean_square: Array, boost: Array, settings: Array) -> float:
     """Do ``Arrays.normalize`` on vectors. ``settings`` has their dtype, so float32 is never widened."""
-    mean_weight = settings[0]
-    square_weight = settings[1]
-    damping = settings[2]
-    limit = settings[3]
-    zero = limit - limit
+    mean_weight, square_weight, damping, largest_ratio, steady, growth, decay, largest_boost = settings
+    zero = np.float32(0)
+    one = np.float32(1)
     negligible = np.float32(NEGLIGIBLE)
-    root_sum = zero
-    descent = zero
+    noise = damping - damping
     for i in range(z.size):
         entry = z[i] if abs(z[i]) > negligible else zero
         old_mean = mean[i] if abs(mean[i]) > negligible else zero
+        new_mean = old_mean + mean_weight * (entry - old_mean)
         square = mean_square[i] + square_weight * (entry * entry - mean_square[i])
         square = max(square, negligible * negligible)
-        new_mean = old_mean + mean_weight * (entry - old_mean)
         mean[i] = new_mean
         mean_square[i] = square
 
         root = np.sqrt(square)
-        inverse = np.float32(1) / (root + damping)
-        root_sum += root
-        descent += entry * old_mean * inverse
         look_ahead = new_mean + mean_weight * (entry - new_mean)
-        z[i] = min(max(look_ahead * inverse, -limit), limit)
-    return root_sum, descent
+        ratio = min(max(look_ahead / (root + damping), -largest_ratio), largest_ratio)
+        is_steady = (abs(ratio) > steady) & (entry * old_mean > zero)
+        change = growth if is_steady else decay
+        new_boost = min(max(boost[i] * change, one), largest_boost)
+        boost[i] = new_boost
+        z[i] = new_boost * ratio
+        noise += new_boost * root
+    return noise

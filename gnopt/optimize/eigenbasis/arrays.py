@@ -14,13 +14,17 @@ from gnopt.kernels import moments
 from gnopt.tensors import as_array, is_tensor
 
 
-class Averaging(NamedTuple):
-    """How a gradient enters the two moments, and how their ratio is bounded."""
+class Settings(NamedTuple):
+    """The numbers for one call of ``Arrays.normalize``."""
 
     mean_weight: float
     square_weight: float
     damping: float
-    limit: float
+    largest_ratio: float
+    steady: float
+    growth: float
+    decay: float
+    largest_boost: float
 
 
 class Arrays:
@@ -74,24 +78,30 @@ class Arrays:
             return [float(scalar) for scalar in scalars]
         return self.xp.stack(scalars).tolist()
 
-    def normalize(self, z: Array, mean: Array, mean_square: Array, averaging: Averaging) -> tuple[Any, Any]:
-        """Average a gradient z into the moments m and v, and overwrite it with Nesterov's m/(√v + damping).
+    def normalize(self, z: Array, mean: Array, mean_square: Array, boost: Array, settings: Settings) -> Any:
+        """Average a gradient z into the moments m and v, and overwrite it with boost·m/(√v + damping).
 
-        Return Σ√v, and Σ z·m/(√v + damping) for the m before: how fast the last direction still descends.
+        That m looks one step ahead, as Nesterov's does. An entry's boost grows while the ratio is above
+        ``steady`` and z keeps its sign, and otherwise decays to 1. Return Σ boost·√v.
         """
         if self.on_host:
-            vectors = [np.asarray(array).reshape(-1) for array in (z, mean, mean_square)]
-            return moments.normalize(*vectors, np.array(averaging, vectors[0].dtype))
+            vectors = [np.asarray(array).reshape(-1) for array in (z, mean, mean_square, boost)]
+            return moments.normalize(*vectors, np.array(settings, vectors[0].dtype))
 
-        mean_square += averaging.square_weight * (z * z - mean_square)
-        root = self.xp.sqrt(mean_square)
-        root_sum = root.sum()
-        root += averaging.damping
-        descent = (z * mean / root).sum()
-        mean += averaging.mean_weight * (z - mean)
-        look_ahead = mean + averaging.mean_weight * (z - mean)
-        self.xp.clip(look_ahead / root, -averaging.limit, averaging.limit, out=z)
-        return root_sum, descent
+        xp = self.xp
+        keeps_sign = z * mean > 0
+        mean += settings.mean_weight * (z - mean)
+        mean_square += settings.square_weight * (z * z - mean_square)
+        root = xp.sqrt(mean_square)
+        look_ahead = mean + settings.mean_weight * (z - mean)
+        ratio = xp.clip(
+            look_ahead / (root + settings.damping), -settings.largest_ratio, settings.largest_ratio
+        )
+        is_steady = (abs(ratio) > settings.steady) & keeps_sign
+        changed = xp.where(is_steady, boost * settings.growth, boost * settings.decay)
+        xp.clip(changed, 1, settings.largest_boost, out=boost)
+        xp.multiply(boost, ratio, out=z)
+        return (boost * root).sum()
 
 
 class Tensors(Arrays):

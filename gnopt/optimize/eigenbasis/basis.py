@@ -15,6 +15,9 @@ from gnopt.optimize.eigenbasis.arrays import Arrays, host_copy
 KEPT_VECTORS = 32
 """So many trained an MLP and a transformer as well as all of them did, at a cost linear in the weights."""
 
+LONGEST_WHOLE = 65
+"""A side up to this long keeps all its vectors, whose products then cost less than the calls for a frame."""
+
 SKETCH_DECAY = 0.6
 """What a refresh leaves of the sketch: a memory of about 25 steps. 50 steps did worse on a regression."""
 
@@ -29,8 +32,8 @@ _FLOOR = 1e-12
 
 
 def frame_length(length: int) -> int:
-    """Return how many coordinates a side has. Up to 2k + 1, a whole basis costs no more than the frame."""
-    if length <= 2 * KEPT_VECTORS + 1:
+    """Return how many coordinates a side has."""
+    if length <= LONGEST_WHOLE:
         return length
     return KEPT_VECTORS + length
 

@@ -8,7 +8,7 @@ import math
 from typing import Any
 
 from gnopt.backend import Array
-from gnopt.optimize.eigenbasis.arrays import Arrays, Averaging
+from gnopt.optimize.eigenbasis.arrays import Arrays, Settings
 from gnopt.optimize.eigenbasis.basis import Basis, frame_length
 
 
@@ -25,10 +25,11 @@ class Block:
         self.size = math.prod(coordinates.shape)
         self.mean = arrays.zeros(*coordinates.shape)
         self.mean_square = arrays.zeros(*coordinates.shape)
+        self.boost = arrays.zeros(*coordinates.shape) + 1
 
     def curvature(self) -> dict[str, Array]:
         """Return the arrays that hold what is known of the curvature, by name."""
-        named = {"mean_square": self.mean_square}
+        named = {"mean_square": self.mean_square, "boost": self.boost}
         for side, basis in enumerate(self.bases):
             named[f"vectors.{side}"] = basis.vectors
             named[f"sketch.{side}"] = basis.sketch
@@ -42,17 +43,15 @@ class Block:
             basis.rotate()
         return float(abs(self._coordinates).sum())
 
-    def find_direction(
-        self, gradients: list[Any], factor: float, averaging: Averaging, learn: bool
-    ) -> tuple[Any, Any]:
-        """Leave the direction for factor·gradients in the slots, and return as ``Arrays.normalize`` does."""
+    def find_direction(self, gradients: list[Any], factor: float, settings: Settings, learn: bool) -> Any:
+        """Leave the direction for factor·gradients in the slots, and return Σ boost·√v."""
         self._load(gradients, factor)
         for basis in self.bases:
             basis.rotate(learn)
-        measures = self._arrays.normalize(self._coordinates, self.mean, self.mean_square, averaging)
+        noise = self._arrays.normalize(self._coordinates, self.mean, self.mean_square, self.boost, settings)
         for basis in reversed(self.bases):
             basis.rotate_back()
-        return measures
+        return noise
 
     def refresh(self) -> None:
         """Update the bases and carry the momentum over. Like eigenvalues, the mean squares stay in place."""

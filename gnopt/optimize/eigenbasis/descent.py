@@ -24,7 +24,7 @@ from gnopt.backend import Array
 from gnopt.checks import positive_number, whole_number
 from gnopt.errors import FormatError, InputError
 from gnopt.optimize.eigenbasis import guard, pace
-from gnopt.optimize.eigenbasis.arrays import Averaging, arrays_for, host_copy
+from gnopt.optimize.eigenbasis.arrays import arrays_for, host_copy
 from gnopt.optimize.eigenbasis.blocks import make_blocks
 from gnopt.optimize.eigenbasis.pace import Stride, default_batch_size
 from gnopt.optimize.eigenbasis.trend import Trend
@@ -53,7 +53,6 @@ class _Clock:
     sound_steps: int = 0
     unit: float = 0.0
     shrinkage_due: float = 0.0
-    may_grow: bool = False
 
 
 class Descent:
@@ -90,7 +89,7 @@ class Descent:
         self._trend = Trend()
         self._guard = guard.Guard()
         self._strides = [Stride(scale) for scale in self._starting_scales()]
-        self._unread: dict[int, tuple[Any, Any]] = {}
+        self._unread: dict[int, Any] = {}
         self._sound_arrays = {name: arrays.copy(array) for name, array in self._restorable().items()}
         self._sound_records = _copied([self._trend, *self._strides])
 
@@ -208,14 +207,9 @@ class Descent:
 
     def _read_measures(self, gradients: list[Array]) -> float:
         """Return the gradients' norm, and bring the strides up to date with what the last step measured."""
-        measures = [scalar for pair in self._unread.values() for scalar in pair]
-        numbers = iter(self._arrays.read(measures + self._arrays.norms(gradients)))
+        numbers = iter(self._arrays.read([*self._unread.values(), *self._arrays.norms(gradients)]))
         for position in self._unread:
-            stride = self._strides[position]
-            stride.root_sum = next(numbers)
-            descent = next(numbers)
-            if self._clock.may_grow and descent > pace.STEADY * stride.root_sum:
-                stride.scale *= pace.GROWTH
+            self._strides[position].noise = next(numbers)
         self._unread = {}
         return math.hypot(*numbers)
 
@@ -229,12 +223,12 @@ class Descent:
             if any(gradients[index] is not None for index in block.slots)
         ]
         for position in active:
-            if not self._strides[position].root_sum:
-                self._strides[position].root_sum = self._blocks[position].start(gradients, factor)
+            if not self._strides[position].noise:
+                self._strides[position].noise = self._blocks[position].start(gradients, factor)
 
         rate = self._choose_rate(active, has_loss)
-        if max(moving.values(), default=0) * self.rate < pace.HELD_SHORT:
-            self._clock.may_grow = False
+        pressure = max(moving.values(), default=0) * self.rate * self._guard.trust
+        may_grow = pressure > pace.HELD_SHORT and self._schedule.is_at_speed(self.steps_taken)
         mean_memory, square_memory = self._schedule.memories()
         mean_weight = self._trend.weight(mean_memory)
         square_weight = self._trend.weight(square_memory)
@@ -248,9 +242,9 @@ class Descent:
             stride = self._strides[position]
             # Each divergence also raises the damping, which turns the step towards the plain gradient.
             relative_damping = min(pace.DAMPING / self._guard.trust**3, 1)
-            damping = relative_damping * stride.root_sum / block.size + pace.LEAST_DAMPING
-            averaging = Averaging(mean_weight, square_weight, damping, pace.LARGEST_RATIO)
-            self._unread[position] = block.find_direction(gradients, factor, averaging, learn)
+            damping = relative_damping * stride.noise / block.size
+            settings = pace.entrywise_settings(mean_weight, square_weight, damping, may_grow)
+            self._unread[position] = block.find_direction(gradients, factor, settings, learn)
             for index, direction in block.slots.items():
                 if index in moving:
                     step_size = rate * stride.scale * moving[index]
@@ -261,20 +255,17 @@ class Descent:
             self._shrink(moving)
 
     def _choose_rate(self, active: list[int], has_loss: bool) -> float:
-        """Return this step's size over a block's scale, and note the shrinkage and growth that go with it."""
+        """Return this step's size over a block's scale, and note the shrinkage that goes with it."""
         peak = self._schedule.peak_rate()
         cap = pace.BLIND_CAP
         if has_loss:
             strides = [self._strides[position] for position in active]
-            noise = peak * self._clock.unit * sum(stride.scale * stride.root_sum for stride in strides)
+            noise = peak * self._clock.unit * sum(stride.scale * stride.noise for stride in strides)
             cap = pace.noise_cap(noise, self._trend)
         schedule = self._schedule.factor(self.steps_taken)
         fraction = self.rate * self._guard.trust * cap * schedule
 
         self._clock.shrinkage_due += fraction * self._schedule.shrinkage(self.steps_taken)
-        # Steps that are held short on purpose say nothing about the scale.
-        is_held = self._guard.trust < 1 or (has_loss and cap < 1)
-        self._clock.may_grow = not is_held and self._schedule.is_at_speed(self.steps_taken)
         return peak * fraction
 
     def _shrink(self, moving: dict[int, float]) -> None:

@@ -10,6 +10,7 @@ import math
 import statistics
 from dataclasses import dataclass
 
+from gnopt.optimize.eigenbasis.arrays import Settings
 from gnopt.optimize.eigenbasis.trend import Trend
 
 RATE = 0.2
@@ -27,7 +28,7 @@ WARM_UP_STEPS = (3, 200)
 NOISE_PER_LOSS = 5.0
 """The cap on Ση√v. An MLP and LeNet reach it only late in a run, and 2 tripled a regression's error."""
 
-UNEARNED = 0.1
+UNEARNED = 0.02
 """The cap counts no more of the loss than the run has gained, plus this part of it. A trained model has little
 to gain, and noise would erase what it knows."""
 
@@ -37,8 +38,8 @@ BLIND_CAP = 0.25
 MEAN_MEMORY = 20
 """Steps in the momentum. With Nesterov's look-ahead, 20 beat 10 on LeNet and on the transformer."""
 
-SQUARE_MEMORY = 100
-"""Steps in the mean squares, as is usual for SOAP."""
+SQUARE_MEMORY = 40
+"""Steps in the mean squares. SOAP's usual 100 more than doubled a regression's error."""
 
 MEMORIES_PER_RUN = 15
 """A short run shortens both memories, so that it spans at least so many of the momentum's."""
@@ -57,14 +58,21 @@ SHRINKAGE = 1.0
 """Over an uncapped run, the weights' distance from their start is multiplied by exp(−SHRINKAGE). That took
 an MLP's test loss from 0.32 to 0.27."""
 
-STEADY = 0.5
-"""If the last direction still descends at this part of the greatest possible rate, the steps are too short."""
+STEADY = 3.5
+"""Noise alone gives m²/v about half the weight of a step in m. At so many times that weight, a coordinate
+is drifting, and its steps are too short. With 6, a regression on unscaled features was far slower."""
 
-GROWTH = 1.2
-"""The factor on a block's scale after such a step: a thousandfold in 40 steps."""
+GROWTH = 1.15
+"""The factor on such a coordinate's boost: a thousandfold in 50 steps, as targets in the thousands need."""
+
+DECAY = 0.99
+"""The factor on any other's, down to 1. It outweighs the growth that noise causes by chance."""
+
+LARGEST_BOOST = 1e8
+"""Keeps the steps finite on a loss that falls for ever."""
 
 HELD_SHORT = 0.5
-"""Below this factor, from the schedule or the caller, steps are short on purpose, and no scale grows."""
+"""Below this factor, from the schedule or the caller, steps are short on purpose, and no boost grows."""
 
 LONE_SCALE = 0.1
 """The least scale of a model without any layer, which has no weights to go by."""
@@ -84,10 +92,10 @@ _WANTED_STEPS = 900
 
 @dataclass
 class Stride:
-    """One block's ``scale``, and its latest Σ√v, which is zero until it has had a gradient."""
+    """One block's ``scale``, and its latest Σ boost·√v, which is zero until it has had a gradient."""
 
     scale: float
-    root_sum: float = 0.0
+    noise: float = 0.0
 
 
 def default_batch_size(samples: int, epochs: float, positions_per_sample: int = 1) -> int:
@@ -154,6 +162,20 @@ class Schedule:
         if self.has_end:
             return max(self.steps - step + 1, 1) / self.steps
         return min(1, math.sqrt(self.steps / step))
+
+
+def entrywise_settings(mean_weight: float, square_weight: float, damping: float, may_grow: bool) -> Settings:
+    """Return the numbers for a block's entrywise work."""
+    return Settings(
+        mean_weight=mean_weight,
+        square_weight=square_weight,
+        damping=damping + LEAST_DAMPING,
+        largest_ratio=LARGEST_RATIO,
+        steady=math.sqrt(STEADY * mean_weight),
+        growth=GROWTH if may_grow else 1.0,
+        decay=DECAY,
+        largest_boost=LARGEST_BOOST,
+    )
 
 
 def noise_cap(noise: float, trend: Trend) -> float:
