@@ -1,7 +1,7 @@
 #!/bin/bash
 # Train an experiment's network for as many jobs as it takes. Two minutes before the time is up, Slurm sends
 # SIGUSR1; gnopt stops at its next checkpoint, and the job goes back into the queue to continue from there.
-# Raise the 120 below if an iteration takes longer than that.
+# Raise the 120 below if a Levenberg-Marquardt iteration takes longer than that. An epoch may be of any length.
 # From the project's root:  sbatch slurm/train.sbatch EXPERIMENT.toml [--set KEY=VALUE ...]
 #SBATCH --job-name=gnopt-train
 #SBATCH --ntasks=2

@@ -1,6 +1,7 @@
 """The commands that run an experiment file."""
 
 import io
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import gnopt
 from gnopt.backend import Array, batches, to_host
 from gnopt.checks import format_bytes
 from gnopt.cli.data import AnyModel
-from gnopt.cli.dry_run import counted_ranks
+from gnopt.cli.dry_run import counted_epochs, counted_ranks
 from gnopt.cli.interruption import stop_requested
 from gnopt.cli.kept import KeptApproximation
 from gnopt.cli.loading import Loaded
@@ -27,7 +28,7 @@ from gnopt.models import make_objective
 from gnopt.nn.network import Network
 from gnopt.parallel import Communicator
 from gnopt.problems.factorization.fit import Factorization
-from gnopt.problems.training import Run
+from gnopt.problems.training import INTERRUPTED, Run
 from gnopt.solvers.solve import Solution
 from gnopt.tensors import as_array
 
@@ -57,19 +58,20 @@ def train(loaded: Loaded, report: Report) -> None:
             loaded.loss,
             validation=validation,
             checkpoint=report.folder / CHECKPOINT,
-            callback=lambda *_: stop_requested(),
+            interrupt=stop_requested,
             comm=loaded.comm,
             memory_budget=model.memory_budget,
             **options,
         )
-    describe_run(run, report)
-    iterations = len(run.history) - 1
-    # A run that the callback stopped has the same status as one that reached its limit.
-    if run.status == "max_iterations" and iterations < options["max_iterations"]:
+    # A run that was interrupted has the same status as one that reached its limit.
+    if run.message.startswith(INTERRUPTED):
         report.say("interrupted", "a signal stopped the run at its checkpoint; the same command continues it")
-        report.results["status"] = "interrupted"
+        training = [entry._asdict() for entry in run.history]
+        loss = run.history[-1].value
+        report.results |= {"status": "interrupted", "loss": loss, "training": training}
         return
 
+    describe_run(run, report, settings.epochs)
     if found is None:
         report.attach(MODEL, loaded.file_of(run.network))
     else:
@@ -279,16 +281,25 @@ def _accuracy_of_module(module: Any, data: tuple[Any, Any], comm: Communicator) 
     return comm.total(right) / objective.sample_count
 
 
-def describe_run(run: Run | Factorization, report: Report) -> None:
-    report.say(
-        "training", f"loss {run.history[0].value:.6g} to {run.loss:.6g} in {len(run.history) - 1} iterations"
-    )
+def describe_run(run: Run | Factorization, report: Report, epochs: float | None = None) -> None:
+    length = _length_of_run(len(run.history) - 1, epochs)
+    report.say("training", f"loss {run.history[0].value:.6g} to {run.loss:.6g} in {length}")
     report.say("status", f"{run.status}: {run.message}")
     report.results |= {
         "status": run.status,
         "loss": run.loss,
         "training": [entry._asdict() for entry in run.history],
     }
+
+
+def _length_of_run(entries: int, epochs: float | None) -> str:
+    """In words, from the history's entries after the start: one for each epoch, and then each iteration."""
+    if epochs is None:
+        return f"{entries} iterations"
+    iterations = entries - math.ceil(epochs)
+    if iterations <= 0:
+        return counted_epochs(epochs)
+    return f"{counted_epochs(epochs)} and {iterations} iterations"
 
 
 def write_store(K: GaussNewton, folder: Path, report: Report) -> None:

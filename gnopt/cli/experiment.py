@@ -180,12 +180,26 @@ class Spectrum(Section):
 
 
 class Train(Section):
+    epochs: Positive | None = None
+    finish: Whole = 0
+    rate: Positive = 1
     max_iterations: Whole = 200
     weight_decay: Amount = 0
     batch_size: Count | None = None
     method: Method = "auto"
     tol: Positive = 1e-8
     seed: Whole = 0
+
+    @model_validator(mode="after")
+    def _only_with_epochs(self) -> Self:
+        if self.epochs is None and (self.finish != 0 or self.rate != 1):
+            raise ValueError("finish and rate go with the key epochs, which is missing")
+        return self
+
+    @property
+    def full_steps(self) -> int:
+        """The most Levenberg-Marquardt iterations."""
+        return self.max_iterations if self.epochs is None else self.finish
 
 
 class Experiment(Section):

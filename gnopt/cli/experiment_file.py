@@ -121,6 +121,10 @@ def _explained(problem: Any, kind: type[Section]) -> str:
     if problem["type"] != "extra_forbidden":
         return f"{key} is {reprlib.repr(problem['input'])}, but {problem['msg'].removeprefix('Input ')}"
 
+    in_section = problem["input"] if isinstance(problem["input"], dict) else {}
+    if kind is FactorizationExperiment and "epochs" in (problem["loc"][-1], *in_section):
+        return "a factorization has no epochs, since each step uses all ratings; set factorization.max_iterations"
+
     known = []
     for section, field in kind.model_fields.items():
         known.append(section)

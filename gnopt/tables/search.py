@@ -113,6 +113,8 @@ class _Trial(NamedTuple):
 def search(start: Network, samples: Samples, given: dict[str, Any], comm: Communicator) -> Search:
     """Every rank passes all the samples. ``given`` are the options of ``train`` that the user has set."""
     options = _TRAINING_DEFAULTS | given
+    if "epochs" in given:  # Those defaults are for full steps. A mini-batch has train's own size.
+        options = {"seed": 0} | given
     weight_decay = options.pop("weight_decay", None)
     validation = _CrossValidation(start, samples, _folds(samples, options["seed"]), options, comm)
     if weight_decay is None:
@@ -225,7 +227,8 @@ class _CrossValidation:
                 self.samples.y[fold.fitted],
                 self.samples.loss,
                 weight_decay=precision / len(fold.fitted),
-                callback=has_levelled_off,
+                # Epochs follow a schedule, and gain most at its end.
+                callback=None if "epochs" in self.options else has_levelled_off,
                 **self.options,
             )
         outputs = outputs_of(run.network, X[fold.held])

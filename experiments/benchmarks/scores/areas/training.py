@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from functools import partial
 
 import torch
 from torch.nn import functional
@@ -14,6 +15,7 @@ from scores.rows import row
 STEPS = 200
 BATCH_SIZE = 128
 RATE = 1e-2
+EPOCHS = [1.5**power for power in range(16)]
 
 
 @row("train", MAIN_MODELS[:3])
@@ -23,7 +25,7 @@ def train(case):
 
     def by_adam():
         module = copy.deepcopy(model.module)
-        optimizer = torch.optim.Adam(module.parameters(), RATE)
+        optimizer = torch.optim.Adam(module.parameters(), RATE, fused=True)
         for inputs, labels in itertools.islice(itertools.cycle(batches), STEPS):
             optimizer.zero_grad()
             functional.cross_entropy(module(inputs), labels).backward()
@@ -32,11 +34,14 @@ def train(case):
 
     target = by_adam()
 
-    def own():
-        return gnopt.train(
-            model.given, model.X, model.y, LOSS, callback=lambda _, step: step.value <= target
-        ).loss
+    def own(epochs):
+        return gnopt.train(model.given, model.X, model.y, LOSS, epochs=epochs).loss
 
+    # The schedule follows from the epochs, so a run cannot be cut short: the shortest that suffices is timed.
+    epochs = next((epochs for epochs in EPOCHS if own(epochs) <= target), EPOCHS[-1])
     return Contest(
-        own, {"Adam": by_adam}, lambda own, peer: require_at_most(own, peer, "the loss"), model.note
+        partial(own, epochs),
+        {"Adam": by_adam},
+        lambda own, peer: require_at_most(own, peer, "the loss"),
+        f"{model.note}, {epochs:.3g} epochs",
     )
