@@ -79,7 +79,7 @@ class Results:
 def table(all_results):
     """Markdown, with medians over the seeds."""
     lines = [
-        "| Problem | Optimiser | Share of Adam's time | Seconds | Epochs | Seeds | Held out | As good as Adam |",
+        "| Problem | Optimiser | Share of the time | Seconds | Epochs | Seeds | Held out | As good as Adam |",
         "|---|---|---|---|---|---|---|---|",
     ]
     for results in all_results:

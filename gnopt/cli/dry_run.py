@@ -26,6 +26,7 @@ from gnopt.matrices.base import Matrix
 from gnopt.matrices.jacobian import StackedJacobian
 from gnopt.matrices.store.writer import block_bytes
 from gnopt.models import gauss_newton
+from gnopt.optimize.eigenbasis.descent import DEFAULT_BATCH_SIZE
 from gnopt.parallel import Communicator
 from gnopt.problems.training import TRAINING_VECTORS
 from gnopt.solvers.approximation import Settings
@@ -39,6 +40,9 @@ _PROGRAM_BYTES = 300e6
 
 _PYTORCH_BYTES = 400e6
 """What importing PyTorch for a CPU and running a small module adds to that."""
+
+_RECORD_BYTES = 1e5
+"""The plots and the record."""
 
 _LEAST_VECTORS = {
     "train": TRAINING_VECTORS,
@@ -86,17 +90,68 @@ def dry_run(command: str, experiment: Experiment, ranks: int, report: Report) ->
         report.say("memory", f"at least {vectors} on each rank, besides the samples and the preconditioner")
         return
 
+    if command == "train" and experiment.train.epochs is not None:
+        _describe_epochs(experiment, ranks, report)
+        if not experiment.train.finish:
+            return
+        report.say("finish", f"up to {experiment.train.finish:,} iterations follow, with these needs")
+
     net, K, samples = _on_one_sample(command, experiment, report)
     report.say("network", f"{net}, {net.dtype}")
     report.say("matrix", f"order {K.shape[0]:,}, from {samples:,} samples on {counted_ranks(ranks)}")
 
-    needs = _memory_needs(command, experiment, K, samples, ranks)
-    parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in needs.items())
-    report.say("memory", f"about {format_bytes(sum(needs.values()))} on each rank: {parts}")
+    _describe_memory(_memory_needs(command, experiment, K, samples, ranks), report)
     if command == "jacobian":
         _describe_store(experiment, K, samples, ranks, report)
     else:
         _describe_solves(command, experiment, K, samples, ranks, report)
+
+
+def _describe_memory(needs: dict[str, float], report: Report) -> None:
+    parts = ", ".join(f"{name} {format_bytes(size)}" for name, size in needs.items())
+    report.say("memory", f"about {format_bytes(sum(needs.values()))} on each rank: {parts}")
+
+
+def _describe_disk(results_bytes: float, experiment: Experiment, report: Report) -> None:
+    free = shutil.disk_usage(nearest_existing(experiment.output)).free
+    report.say("disk", f"at most {format_bytes(results_bytes)}; {format_bytes(free)} is free")
+
+
+def _describe_epochs(experiment: Experiment, ranks: int, report: Report) -> None:
+    """Print the needs of mini-batch steps."""
+    settings = experiment.train
+    assert settings.epochs is not None
+    batch_size = settings.batch_size or DEFAULT_BATCH_SIZE
+    needs = {"the program": _PROGRAM_BYTES}
+    if experiment.model.module is None:
+        net, K, samples = _on_one_sample("train", experiment, report)
+        steps_per_epoch = math.ceil(samples / batch_size)
+        activations = K.jacobian.panels[0].model.structure.activations
+        batch_bytes = min(batch_size, samples) * activations * K.dtype.itemsize
+        needs |= _sample_needs(experiment, K, samples, ranks)
+    else:
+        loaded = load(experiment, Communicator(), np)
+        from gnopt.cli.modules import mini_batch_sizes  # Loading has shown that PyTorch is there.
+
+        net = loaded.net
+        steps_per_epoch, batch_bytes, sample_bytes = mini_batch_sizes(
+            loaded.model, loaded.X, loaded.y, batch_size
+        )
+        needs |= {"PyTorch": _PYTORCH_BYTES, "samples": sample_bytes / ranks}
+    count = len(net.parameters)
+    state_bytes = 8 * TRAINING_VECTORS * count
+    needs["a batch"] = 2 * batch_bytes / ranks  # Each activation has a sensitivity.
+    needs["the optimiser"] = state_bytes
+
+    report.say("network", f"{net}, {net.dtype}")
+    _describe_memory(needs, report)
+    # A checkpoint lies beside the one that it replaces.
+    _describe_disk(2 * state_bytes + _RECORD_BYTES, experiment, report)
+    steps = math.ceil(settings.epochs * steps_per_epoch)
+    work = f"{steps:,} steps in {counted_epochs(settings.epochs)} on {counted_ranks(ranks)}"
+    if ranks > 1:
+        work += f"; each step sums {format_bytes(count * net.dtype.itemsize)} over the ranks"
+    report.say("work", work)
 
 
 def _on_one_sample(command: str, experiment: Experiment, report: Report) -> tuple[AnyModel, GaussNewton, int]:
@@ -131,24 +186,34 @@ def counted_ranks(count: int) -> str:
     return "1 rank" if count == 1 else f"{count:,} ranks"
 
 
+def counted_epochs(epochs: float) -> str:
+    return "1 epoch" if epochs == 1 else f"{epochs:g} epochs"
+
+
+def _sample_needs(experiment: Experiment, K: GaussNewton, samples: int, ranks: int) -> dict[str, float]:
+    """One rank's bytes for the data."""
+    sample_bytes = K.objective.data[0].inputs.nbytes
+    needs = {"samples": 2 * math.ceil(samples / ranks) * sample_bytes}  # K has a copy of its own.
+    if is_for_table(experiment):
+        needs["the whole table"] = _TABLE_COPIES * samples * sample_bytes
+    return needs
+
+
 def _memory_needs(
     command: str, experiment: Experiment, K: GaussNewton, samples: int, ranks: int
 ) -> dict[str, float]:
     """One rank's bytes by their use. Here and below, K is that of a single sample."""
     model = K.jacobian.panels[0].model
     share = math.ceil(samples / ranks)
-    sample_bytes = K.objective.data[0].inputs.nbytes
     kept_entries = model.structure.activations
     if experiment.model.module is None:
         kept_entries += model.factor_entries
     worth_keeping = 8 * share * kept_entries
     needs = {
         "the program": _PROGRAM_BYTES,
-        "samples": 2 * share * sample_bytes,  # K has a copy of its own.
+        **_sample_needs(experiment, K, samples, ranks),
         "kept by K": min(K.memory_budget, worth_keeping),
     }
-    if is_for_table(experiment):
-        needs["the whole table"] = _TABLE_COPIES * samples * sample_bytes
     if experiment.model.module is not None:
         needs["PyTorch and the module"] = _PYTORCH_BYTES + _module_bytes(K)
     if command == "jacobian":
@@ -194,15 +259,14 @@ def _describe_solves(
     command: str, experiment: Experiment, K: GaussNewton, samples: int, ranks: int, report: Report
 ) -> None:
     vector_bytes = 8 * K.shape[0]
-    results_bytes = 4 * vector_bytes + 1e5  # A few vectors, the plots and the record.
+    results_bytes = 4 * vector_bytes + _RECORD_BYTES
     for options in _kept_approximations(command, experiment):
         results_bytes += _FINGERPRINT_VECTORS * vector_bytes + _preconditioner_bytes(K, samples, options, 1)
-    free = shutil.disk_usage(nearest_existing(experiment.output)).free
-    report.say("disk", f"at most {format_bytes(results_bytes)}; {format_bytes(free)} is free")
+    _describe_disk(results_bytes, experiment, report)
 
     multiply_adds = samples * K.costs.product / ranks
     summed = format_bytes(vector_bytes if ranks > 1 else 0)
-    solves = experiment.train.max_iterations if command == "train" else 1
+    solves = experiment.train.full_steps if command == "train" else 1
     report.say(
         "work",
         f"a product takes {multiply_adds:.2g} multiply-adds on each rank, and sums {summed} over the ranks; "

@@ -123,7 +123,7 @@ def _explained(problem: Any, kind: type[Section]) -> str:
 
     in_section = problem["input"] if isinstance(problem["input"], dict) else {}
     if kind is FactorizationExperiment and "epochs" in (problem["loc"][-1], *in_section):
-        return "a factorization has no epochs, since each step uses all ratings; set factorization.max_iterations"
+        return "a factorization has no epochs, since each step uses all the ratings; it has max_iterations"
 
     known = []
     for section, field in kind.model_fields.items():

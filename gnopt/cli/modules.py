@@ -19,8 +19,11 @@ from gnopt.curvature.arguments import Arguments
 from gnopt.errors import InputError
 from gnopt.nn.preparation import Preparation
 from gnopt.nn.saved import MODULE_FORMAT
+from gnopt.parallel import Communicator
 from gnopt.problems.module_file import TRAINED_FORMAT, ModuleFile, read_module_file
+from gnopt.problems.training.module_batches import Arrays, feed_of
 from gnopt.sources.pytorch.copying import code_digest, frozen_digest
+from gnopt.sources.pytorch.randomness import Streams
 from gnopt.sources.pytorch.running import Calls, outputs_in, returned
 from gnopt.sources.pytorch.source import flat_copy, trainable_parameters
 from gnopt.storage import is_of_format
@@ -114,6 +117,25 @@ def module_bytes(module: Any, preparation: Preparation) -> bytes:
     return ModuleFile(parameters, run, others).to_bytes()
 
 
+def mini_batch_sizes(module: Any, X: Any, y: Any, batch_size: int) -> tuple[int, int, int]:
+    """Return the steps of an epoch, and the bytes of the first batch's activations and of data in arrays."""
+    first = next(module.parameters())
+    streams = Streams(0, first.device, [X, module])
+    saved_bytes = []
+
+    def note(tensor: Any) -> None:
+        saved_bytes.append(tensor.nbytes)
+
+    with streams.borrowed():
+        feed = feed_of(X, module, batch_size, y, None, streams, Communicator())
+        feed.agree(batch_size, 0)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
+            for piece in next(feed.epoch(0), []):
+                returned(module, piece.inputs, first.device, Calls(first.dtype))
+    sample_bytes = feed.whole.nbytes if isinstance(feed, Arrays) else 0
+    return feed.steps_per_epoch, sum(saved_bytes), sample_bytes
+
+
 def _load_weights(module: Any, path: Path, is_trained: bool) -> None:
     if not is_of_format(read_metadata(path).get("gnopt"), MODULE_FORMAT, str(path)):
         _load_state(module, _state_dict(path), path)
@@ -129,13 +151,18 @@ def _load_weights(module: Any, path: Path, is_trained: bool) -> None:
         _load_state(module, state, path)
         return
 
-    # A checkpoint has only the trainable parameters, so the module must supply the others.
-    if content.run.get("frozen") != frozen_digest(module, content.parameters):
+    # A checkpoint has only what training changes, so the module must supply the rest.
+    # Names with a slash in front are the optimiser's.
+    trained = {name: tensor for name, tensor in state.items() if not name.startswith("/")}
+    if content.run.get("frozen") != frozen_digest(module, trained):
         raise InputError(
             f"{path} holds only the trainable parameters, and belongs with other frozen weights or buffers "
             "than the module has"
         )
-    trained = {name: state[name] for name in content.parameters}
+    buffers = dict(module.named_buffers(remove_duplicate=False))
+    for name in buffers.keys() & trained.keys() - module.state_dict().keys():
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, trained.pop(name))  # It is not persistent.
     _load_state(module, trained, path, is_whole=False)
 
 

@@ -90,7 +90,7 @@ def test_a_warned_run_goes_on_to_the_same_model(folder, monkeypatch):
 def test_a_dry_run_counts_the_steps(folder, capsys):
     assert run(folder, "train.epochs=3", "train.batch_size=8", flags=["--dry-run"]) == 0
     printed = capsys.readouterr().out
-    assert "3 epochs take 15 steps" in printed
+    assert "15 steps in 3 epochs" in printed
     assert "products" not in printed
     assert not (folder / "out").exists()
 
@@ -129,9 +129,15 @@ def test_a_module_with_augmentation_and_batch_normalisation(tmp_path, capsys):
     (tmp_path / "model.py").write_text(MODULE)
     (tmp_path / "run.toml").write_text(MODULE_EXPERIMENT)
     assert run(tmp_path, flags=["--dry-run"]) == 0
-    assert "15 epochs take 60 steps" in capsys.readouterr().out
+    assert "60 steps in 15 epochs" in capsys.readouterr().out
     assert run(tmp_path) == 0
     assert results(tmp_path)["accuracy"] > 0.85
     assert load_file(tmp_path / "out" / "model.safetensors")["1.num_batches_tracked"] == 60
     assert run(tmp_path, "data.inputs=model.py:plain", "solve.damping=1", command="solve") == 0
     assert "trained by gnopt train" in capsys.readouterr().out
+
+    # The checkpoint serves as weights, with its running statistics.
+    solution = np.load(tmp_path / "out" / "solution.npy")
+    settings = ["data.inputs=model.py:plain", "solve.damping=1", "model.weights=out/checkpoint.safetensors"]
+    assert run(tmp_path, *settings, command="solve") == 0
+    assert np.allclose(np.load(tmp_path / "out" / "solution.npy"), solution, atol=1e-6)
