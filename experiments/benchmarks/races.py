@@ -4,7 +4,7 @@ python races.py [PROBLEM ...] [--scale 0.05] [--minutes 27] [--output runs/races
 
 Adam tries three rates on one seed, and its best on two more. gnopt gets a quarter of Adam's time on the three
 seeds, and then an eighth if its median was as good, and else a half and the whole. It races as a network or
-as a module, whichever passes over the samples faster. The other form and Muon then get the time that sufficed.
+as a module, whichever is faster for an epoch. The other form and Muon then get the time that sufficed.
 
 Every run is added to the output at once, and is not made again. With --minutes 0, the script only reports.
 """

@@ -159,10 +159,9 @@ def _load_weights(module: Any, path: Path, is_trained: bool) -> None:
             f"{path} holds only the trainable parameters, and belongs with other frozen weights or buffers "
             "than the module has"
         )
-    buffers = dict(module.named_buffers(remove_duplicate=False))
-    for name in buffers.keys() & trained.keys() - module.state_dict().keys():
-        owner, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(owner), attribute, trained.pop(name))  # It is not persistent.
+    # As in a trained model's file, buffers that are not persistent stay the module's own.
+    names = content.parameters.keys() | module.state_dict().keys()
+    trained = {name: tensor for name, tensor in trained.items() if name in names}
     _load_state(module, trained, path, is_whole=False)
 
 
