@@ -26,7 +26,7 @@ from gnopt.matrices.base import Matrix
 from gnopt.matrices.jacobian import StackedJacobian
 from gnopt.matrices.store.writer import block_bytes
 from gnopt.models import gauss_newton
-from gnopt.optimize.eigenbasis.descent import DEFAULT_BATCH_SIZE
+from gnopt.optimize.eigenbasis.descent import default_batch_size
 from gnopt.parallel import Communicator
 from gnopt.problems.training import TRAINING_VECTORS
 from gnopt.solvers.approximation import Settings
@@ -121,10 +121,10 @@ def _describe_epochs(experiment: Experiment, ranks: int, report: Report) -> None
     """Print the needs of mini-batch steps."""
     settings = experiment.train
     assert settings.epochs is not None
-    batch_size = settings.batch_size or DEFAULT_BATCH_SIZE
     needs = {"the program": _PROGRAM_BYTES}
     if experiment.model.module is None:
         net, K, samples = _on_one_sample("train", experiment, report)
+        batch_size = settings.batch_size or default_batch_size(samples, settings.epochs)
         steps_per_epoch = math.ceil(samples / batch_size)
         activations = K.jacobian.panels[0].model.structure.activations
         batch_bytes = min(batch_size, samples) * activations * K.dtype.itemsize
@@ -134,10 +134,12 @@ def _describe_epochs(experiment: Experiment, ranks: int, report: Report) -> None
         from gnopt.cli.modules import mini_batch_sizes  # Loading has shown that PyTorch is there.
 
         net = loaded.net
-        steps_per_epoch, batch_bytes, sample_bytes = mini_batch_sizes(
-            loaded.model, loaded.X, loaded.y, batch_size
+        steps_per_epoch, batch_bytes = mini_batch_sizes(
+            loaded.model, loaded.X, loaded.y, loaded.loss, settings
         )
-        needs |= {"PyTorch": _PYTORCH_BYTES, "samples": sample_bytes / ranks}
+        needs["PyTorch"] = _PYTORCH_BYTES
+        if isinstance(loaded.X, np.ndarray):  # What a loader holds is its own affair.
+            needs["samples"] = loaded.X.nbytes / ranks
     count = len(net.parameters)
     state_bytes = 8 * TRAINING_VECTORS * count
     needs["a batch"] = 2 * batch_bytes / ranks  # Each activation has a sensitivity.

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gnopt.backend import is_device
-from gnopt.cli.experiment import Model
+from gnopt.cli.experiment import Model, Train
 from gnopt.cli.readers import read_arrays, read_metadata
 from gnopt.cli.user_code import blamed, called
 from gnopt.curvature.arguments import Arguments
@@ -21,9 +21,9 @@ from gnopt.nn.preparation import Preparation
 from gnopt.nn.saved import MODULE_FORMAT
 from gnopt.parallel import Communicator
 from gnopt.problems.module_file import TRAINED_FORMAT, ModuleFile, read_module_file
-from gnopt.problems.training.module_batches import Arrays, feed_of
+from gnopt.problems.training.module_learner import ModuleLearner
+from gnopt.problems.training.request import Request
 from gnopt.sources.pytorch.copying import code_digest, frozen_digest
-from gnopt.sources.pytorch.randomness import Streams
 from gnopt.sources.pytorch.running import Calls, outputs_in, returned
 from gnopt.sources.pytorch.source import flat_copy, trainable_parameters
 from gnopt.storage import is_of_format
@@ -117,23 +117,23 @@ def module_bytes(module: Any, preparation: Preparation) -> bytes:
     return ModuleFile(parameters, run, others).to_bytes()
 
 
-def mini_batch_sizes(module: Any, X: Any, y: Any, batch_size: int) -> tuple[int, int, int]:
-    """Return the steps of an epoch, and the bytes of the first batch's activations and of data in arrays."""
-    first = next(module.parameters())
-    streams = Streams(0, first.device, [X, module])
-    saved_bytes = []
+def mini_batch_sizes(module: Any, X: Any, y: Any, loss: Any, settings: Train) -> tuple[int, int]:
+    """Return the steps of an epoch, and the bytes that the first of them keeps for its gradient."""
+    unused: dict[str, Any] = dict.fromkeys(
+        ["sample_weights", "validation", "checkpoint", "callback", "interrupt", "memory_budget"]
+    )
+    learner = ModuleLearner(
+        Request(module, X, y, loss, comm=Communicator(), **settings.model_dump(), **unused)
+    )
+    kept_bytes = []
 
-    def note(tensor: Any) -> None:
-        saved_bytes.append(tensor.nbytes)
+    def keep(tensor: Any) -> Any:
+        kept_bytes.append(tensor.nbytes)
+        return tensor.detach()
 
-    with streams.borrowed():
-        feed = feed_of(X, module, batch_size, y, None, streams, Communicator())
-        feed.agree(batch_size, 0)
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
-            for piece in next(feed.epoch(0), []):
-                returned(module, piece.inputs, first.device, Calls(first.dtype))
-    sample_bytes = feed.whole.nbytes if isinstance(feed, Arrays) else 0
-    return feed.steps_per_epoch, sum(saved_bytes), sample_bytes
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        learner.gradients(0)
+    return learner.steps_per_epoch, sum(kept_bytes)
 
 
 def _load_weights(module: Any, path: Path, is_trained: bool) -> None:
