@@ -15,6 +15,7 @@ from workloads import FASHION_MNIST, SETTINGS
 
 from gnopt import nn
 from gnopt.cli.readers import read_array
+from gnopt.optimize.eigenbasis.descent import default_batch_size
 
 FORTUNES = Path("/usr/share/games/fortunes")
 CHARACTERS = 128
@@ -63,6 +64,11 @@ class Problem(NamedTuple):
         if self.task == "reconstruct":
             return Data(X, X, held_out_X, held_out_X)
         return Data(X, labels, held_out_X, held_out_labels)
+
+    def default_batch(self, epochs):
+        """The batch size that gnopt chooses for so many epochs."""
+        positions = CONTEXT if self.task == "continue" else 1
+        return default_batch_size(len(self.data().X), epochs, positions)
 
     def module(self, seed):
         """The model at PyTorch's own random start."""

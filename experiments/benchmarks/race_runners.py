@@ -91,16 +91,16 @@ def own_run(name, form, seed, epochs, expected_seconds, has_curve):
     problem = PROBLEMS[name]
     model = getattr(problem, form)(seed)
     snapshots = snapshots_of(model, expected_seconds) if has_curve else []
-    trained, start, end = timed_training(problem, model, epochs, seed)
+    trained, start, end = timed_training(problem, model, epochs=epochs, seed=seed)
     weights = trained.state_dict() if form == "module" else trained.named_parameters()
     return {"epochs": epochs} | judged(problem, weights, snapshots, start, end)
 
 
-def timed_training(problem, model, epochs, seed=0):
+def timed_training(problem, model, **options):
     """The trained model, and the clock before and after the whole call."""
     data = problem.data()
     start = time.perf_counter()
-    run = gnopt.train(model, data.X.numpy(), data.y.numpy(), problem.loss, epochs=epochs, seed=seed)
+    run = gnopt.train(model, data.X.numpy(), data.y.numpy(), problem.loss, **options)
     return run.network, start, time.perf_counter()
 
 

@@ -16,6 +16,7 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
+from statistics import median
 
 import torch
 from race_problems import PROBLEMS
@@ -35,10 +36,13 @@ CURVE_SEED = SEEDS[1]
 MARGIN = 0.96
 """gnopt's epochs are chosen for this much of its time, since timings vary by a few percent."""
 
-FEWEST_EPOCHS = 0.002
+FEWEST_EPOCHS = 0.001
 """A step or a few, which show the cost of a call apart from its steps."""
 
-CALIBRATION_SHARE = 1 / 40
+MANY_EPOCHS = 1000
+"""Enough for gnopt to choose its largest batch."""
+
+CALIBRATION_SHARE = 1 / 60
 """Of Adam's time. A run of at least this length measures the cost of an epoch."""
 
 
@@ -91,7 +95,8 @@ class Race:
             self._own(form, self.results.deciding_share(), SEEDS)
 
     def _passes(self, share):
-        form = min(self.problem.forms, key=lambda form: self._calibration(form)["epoch_seconds"])
+        batch = self.problem.default_batch(MANY_EPOCHS)
+        form = min(self.problem.forms, key=lambda form: self._calibration(form, batch)["epoch_seconds"])
         self._own(form, share, SEEDS)
         return self.results.passes(form, share)
 
@@ -110,23 +115,33 @@ class Race:
         seeds = [seed for seed in seeds if not self.results.runs(side=form, share=share, seed=seed)]
         self._require_time(len(seeds) * seconds)
         for seed in seeds:
+            epochs = self._epochs_for(form, seconds)
             has_curve = form == "module" and seed == CURVE_SEED
-            run = own_run(self.name, form, seed, self._epochs_for(form, seconds), seconds, has_curve)
-            self.results.add({"side": form, "share": share, "seed": seed} | run)
+            key = {"side": form, "share": share, "seed": seed, "batch": self.problem.default_batch(epochs)}
+            self.results.add(key | own_run(self.name, form, seed, epochs, seconds, has_curve))
 
     def _epochs_for(self, form, seconds):
+        """Fewer epochs make gnopt choose smaller batches, in which an epoch costs more."""
+        epochs = self._epochs_in_batches(form, seconds, self.problem.default_batch(MANY_EPOCHS))
+        while True:
+            batch = self.problem.default_batch(epochs)
+            epochs = min(epochs, self._epochs_in_batches(form, seconds, batch))
+            if self.problem.default_batch(epochs) == batch:
+                return epochs
+
+    def _epochs_in_batches(self, form, seconds, batch):
         """Earlier runs are longer than the calibration, and tell the cost of an epoch better."""
-        calibration = self._calibration(form)
+        calibration = self._calibration(form, batch)
         fixed = calibration["fixed_seconds"]
         epoch_seconds = calibration["epoch_seconds"]
-        runs = self.results.runs(side=form)
+        runs = self.results.runs(side=form, batch=batch)
         if runs:
-            epoch_seconds = sum(run["seconds"] - fixed for run in runs) / sum(run["epochs"] for run in runs)
+            epoch_seconds = median(max(run["seconds"] - fixed, fixed) / run["epochs"] for run in runs)
         return max((MARGIN * seconds - fixed) / epoch_seconds, FEWEST_EPOCHS)
 
-    def _calibration(self, form):
-        """The seconds of a call without steps, and of an epoch. No model is judged here."""
-        key = {"side": "calibration", "form": form}
+    def _calibration(self, form, batch):
+        """The seconds of a call without steps, and of an epoch in such batches. No model is judged here."""
+        key = {"side": "calibration", "form": form, "batch": batch}
         if self.results.runs(**key):
             return self.results.runs(**key)[0]
         enough = CALIBRATION_SHARE * self.results.seconds
@@ -134,14 +149,14 @@ class Race:
         model = getattr(self.problem, form)(SEEDS[0])
 
         def seconds_for(epochs):
-            _, start, end = timed_training(self.problem, model, epochs)
+            _, start, end = timed_training(self.problem, model, epochs=epochs, batch_size=batch)
             return end - start
 
-        seconds_for(10 * FEWEST_EPOCHS)  # Compiles the kernels, if this is their first use.
-        fixed = seconds_for(FEWEST_EPOCHS)
+        # The first call may also compile kernels.
+        fixed = min(seconds_for(FEWEST_EPOCHS), seconds_for(FEWEST_EPOCHS))
         epochs = 20 * FEWEST_EPOCHS
         while (seconds := seconds_for(epochs) - fixed) < enough:
-            epochs *= 2.5
+            epochs *= 3
         self.results.add(key | {"fixed_seconds": fixed, "epoch_seconds": seconds / (epochs - FEWEST_EPOCHS)})
         return self.results.runs(**key)[0]
 
