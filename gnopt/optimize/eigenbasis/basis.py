@@ -65,7 +65,10 @@ class Basis:
         self.sketch[...] = 0
 
         leading = self._plain @ self.vectors
-        _, ascending = np.linalg.eigh(host_copy(leading.T @ leading).astype(float))
+        gram = host_copy(leading.T @ leading).astype(float)
+        # Rounding would choose among the vectors of a repeated eigenvalue, as in the null space.
+        gram += _ANCHOR * gram.max() * np.diag(np.linspace(1, 0, len(gram)))
+        _, ascending = np.linalg.eigh(gram)
         rotation = arrays.copy(arrays.adopt(ascending[:, ::-1].copy()))
         self.vectors[...] = self.vectors @ rotation
 
