@@ -47,7 +47,7 @@ RESTORE_PERIOD = 20
 
 @dataclasses.dataclass
 class _Clock:
-    """``unit`` is the first gradient's norm. Gradients are divided by it, so that their squares fit float32."""
+    """``unit`` is the first gradient's norm. Gradients are divided by it, so their squares fit float32."""
 
     steps_taken: int = 0
     sound_steps: int = 0
@@ -216,7 +216,7 @@ class Descent:
     # Moving
 
     def _move(self, gradients: list[Any], factor: float, moving: dict[int, float], has_loss: bool) -> None:
-        """Take the step for the gradients times ``factor``. ``moving`` has each moving parameter's own factor."""
+        """Take the step for factor·gradients. ``moving`` has each moving parameter's own factor."""
         active = [
             position
             for position, block in enumerate(self._blocks)

@@ -1,7 +1,9 @@
 """The defaults: how large a step is, how long the moments remember, and how many samples make a batch.
 
-A block's step size is RATE × its *scale* × the schedule × a cap that all blocks share. The scale starts as the
-root mean square of the weights. Steps of size η on gradients of mean square v keep the loss about Ση√v/4
+A step size is RATE × the block's *scale* × the schedule × a shared cap × a coordinate's *boost*.
+The scale is the starting weights' root mean square, and a boost is 1 unless its coordinate keeps drifting.
+
+Steps of size η on gradients of mean square v keep the loss about Ση√v/4
 above its minimum, whatever the curvature, and the cap holds that sum to a multiple of the loss. So neither
 depends on the units of the loss, and a sharp or pretrained model gets smaller steps.
 """
@@ -11,7 +13,7 @@ import statistics
 from dataclasses import dataclass
 
 from gnopt.optimize.eigenbasis.arrays import Settings
-from gnopt.optimize.eigenbasis.trend import Trend
+from gnopt.optimize.eigenbasis.trend import MEMORY, Trend
 
 RATE = 0.2
 """Near the best on an MLP, LeNet, a small transformer and a regression alike."""
@@ -29,8 +31,8 @@ NOISE_PER_LOSS = 5.0
 """The cap on Ση√v. An MLP and LeNet reach it only late in a run, and 2 tripled a regression's error."""
 
 UNEARNED = 0.02
-"""The cap counts no more of the loss than the run has gained, plus this part of it. A trained model has little
-to gain, and noise would erase what it knows."""
+"""The cap counts no more of the loss than the run has surely gained, plus this part of it. A trained model
+has little to gain, and noise would erase what it knows: with 1, tuning an MLP cost 1.5% more accuracy."""
 
 BLIND_CAP = 0.25
 """What stands in for the cap if the loss is not given."""
@@ -38,8 +40,9 @@ BLIND_CAP = 0.25
 MEAN_MEMORY = 20
 """Steps in the momentum. With Nesterov's look-ahead, 20 beat 10 on LeNet and on the transformer."""
 
-SQUARE_MEMORY = 40
-"""Steps in the mean squares. SOAP's usual 100 more than doubled a regression's error."""
+SQUARE_MEMORY = MEMORY
+"""Steps in the mean squares. SOAP's usual 100 more than doubled a regression's error, and
+was no better on an MLP or the transformer."""
 
 MEMORIES_PER_RUN = 15
 """A short run shortens both memories, so that it spans at least so many of the momentum's."""
@@ -73,6 +76,9 @@ LARGEST_BOOST = 1e8
 
 HELD_SHORT = 0.5
 """Below this factor, from the schedule or the caller, steps are short on purpose, and no boost grows."""
+
+NEAR_ZERO = 0.01
+"""Weights below this part of their usual size were made to start the layer's output at zero."""
 
 LONE_SCALE = 0.1
 """The least scale of a model without any layer, which has no weights to go by."""
@@ -110,10 +116,12 @@ def default_batch_size(samples: int, epochs: float, positions_per_sample: int = 
 
 
 def layer_scale(weight_norm: float, shape: tuple[int, ...]) -> float:
-    """Return the weights' root mean square, or for a layer that starts at zero, that of a usual start."""
-    if weight_norm > 0:
-        return weight_norm / math.sqrt(math.prod(shape))
-    return 1 / math.sqrt(3 * math.prod(shape[1:]))
+    """Return the weights' root mean square, or for a layer that starts near zero, that of a usual start."""
+    own = weight_norm / math.sqrt(math.prod(shape))
+    usual = 1 / math.sqrt(3 * math.prod(shape[1:]))
+    if own < NEAR_ZERO * usual:
+        return usual
+    return own
 
 
 def entrywise_scale(layer_scales: list[float], own_scale: float) -> float:
@@ -181,7 +189,7 @@ def entrywise_settings(mean_weight: float, square_weight: float, damping: float,
 def noise_cap(noise: float, trend: Trend) -> float:
     """Return the factor, at most 1, on step sizes whose Ση√v is ``noise``."""
     size = trend.loss_size()
-    gained = max(trend.starting_loss - trend.loss, 0)
+    gained = max(trend.starting_loss - trend.loss - trend.jitter, 0)
     allowed = NOISE_PER_LOSS * min(size, gained + UNEARNED * size)
     if 0 < allowed < noise:
         return allowed / noise

@@ -1,9 +1,10 @@
 """Running means of the batches' losses and gradient norms, against which steps are sized and judged."""
 
+import math
 from dataclasses import dataclass
 
-MEMORY = 30
-"""The steps that these means span: enough to average out a batch's luck, and few enough to follow the loss."""
+MEMORY = 40
+"""The steps that these means span. It is also the mean squares' memory, so ``norm`` tells what they hold."""
 
 _STARTING_STEPS = 4
 """The starting loss is the mean of so many, over which the warm-up has hardly moved the parameters."""
@@ -11,8 +12,9 @@ _STARTING_STEPS = 4
 _LOSS_PER_JITTER = 8
 """A squared error's mean is about √(batch size / 2) times its change from batch to batch: 8 for 128."""
 
-_STALE_RATIO = 10
-"""A gradient so many times below the usual norm hardly shows in the moments."""
+_STALE_RATIO = 5
+"""A gradient so many times below the usual norm hardly shows in the moments. With 10, a regression on
+tiny targets, whose gradient falls by many orders, was still far off at its end."""
 
 _STALE_STEPS = 4
 """So many such gradients in a row are no accident."""
@@ -20,7 +22,10 @@ _STALE_STEPS = 4
 
 @dataclass
 class Trend:
-    """``age`` counts the steps in the means. A mean gives a new term the weight 1/min(age, its memory)."""
+    """``age`` counts the steps in the means. A mean gives a new term the weight 1/min(age, its memory).
+
+    ``norm`` is the gradients' root mean square, and ``jitter`` the loss's mean change from step to step.
+    """
 
     age: int = 0
     count: int = 0
@@ -57,7 +62,7 @@ class Trend:
 
         weight = self.weight(MEMORY)
         if norm > 0:
-            self.norm += weight * (norm - self.norm)
+            self.norm = math.sqrt((1 - weight) * self.norm**2 + weight * norm**2)
         if loss is not None:
             self.loss += weight * (loss - self.loss)
             if self.count > 1:
