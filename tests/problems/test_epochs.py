@@ -230,3 +230,29 @@ def test_the_gpu_agrees(xp, tmp_path):
         options |= {"checkpoint": tmp_path / "run", "interrupt": interrupt}
         run = gnopt.train(CNN, xp.asarray(IMAGES), LABELS, "cross_entropy", **options)
     assert_close(run.network.parameters.get(), on_host.network.parameters, 1e-4)
+
+
+def test_a_step_on_the_gpu_moves_no_arrays(standin, monkeypatch):
+    """The host reads only the few numbers that steer a step, and the indices go up once in each epoch."""
+    uploads = []
+    upload = standin.asarray
+
+    def noting(value, *arguments, **options):
+        if isinstance(value, np.ndarray):
+            uploads.append(value.size)
+        return upload(value, *arguments, **options)
+
+    monkeypatch.setattr(standin, "asarray", noting)
+    net = nn.Sequential(*CNN.layers, nn.GELU(), nn.Dense(3, 3))
+
+    def traffic(batch_size):
+        uploads.clear()
+        standin.standin.downloads.clear()
+        standin.standin.waits = 0
+        gnopt.train(net, upload(IMAGES), LABELS, "cross_entropy", epochs=1, batch_size=batch_size)
+        arrays = [size for size in standin.standin.downloads if size > 20]
+        return np.array([len(uploads), len(arrays), standin.standin.waits])
+
+    more_uploads, more_downloads, more_waits = traffic(2) - traffic(4)
+    assert (more_uploads, more_downloads) == (0, 0)
+    assert more_waits <= 2 * 10

@@ -78,7 +78,7 @@ class BatchGradient:
         slopes = scale * model.loss.gradient(outputs, batch.targets)
         if batch.weights is not None:
             slopes = slopes * batch.weights.reshape(-1, *[1] * (slopes.ndim - 1))
-        gradients = pull_back(slopes.astype(model.dtype, copy=False))
+        gradients = pull_back(_without_traces(slopes.astype(model.dtype, copy=False)))
         total = scale * model.loss.total(outputs, batch.targets, batch.weights)
         return [*(gradients[name] for name in self.named), model.xp.asarray(total, model.dtype)]
 
@@ -108,6 +108,15 @@ def _useful_threads(model: Model, samples: int) -> int:
         return 1
     threads_with_work = samples * model.structure.product_cost // _WORTH_A_THREAD
     return max(1, min(thread_count(), threads_with_work))
+
+
+def _without_traces(slopes: Array) -> Array:
+    """Return the slopes with zeros for those that are far below the largest one's rounding.
+
+    A confident softmax gives such slopes. On the way back they become denormal, which slows a processor down.
+    """
+    sizes = abs(slopes)
+    return slopes * (sizes >= sizes.max() * np.finfo(slopes.dtype).eps ** 2)
 
 
 def _added(terms: Iterable[list[Array]]) -> list[Array]:
