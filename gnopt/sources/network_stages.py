@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gnopt.autodiff.linear import chain_rule, linearize
+from gnopt.autodiff.linear import chain_rule, linearize, use_plain_products
 from gnopt.autodiff.tracer import trace
 from gnopt.backend import Array, namespace, on_device, read_only
 from gnopt.kernels.convolution import convolution_shapes
@@ -198,8 +198,9 @@ def _traced(layer: Layer, x: Array, parameters: Named, wants: Wants) -> tuple[Ar
     if not wants.gradients:
         return apply(*varied), _no_way_back
     graph, values = trace(apply, *varied)
-    if on_device(x) and not layer.has_own_code():  # The search for singular points would wait for the device.
+    if on_device(x) and _is_regular(layer):  # The search for singular points would wait for the device.
         derivative = chain_rule(graph, values, graph.inputs)
+        use_plain_products(derivative.graph)
     else:
         derivative = linearize(graph, values, finite_data=True)
 
@@ -209,6 +210,13 @@ def _traced(layer: Layer, x: Array, parameters: Named, wants: Wants) -> tuple[Ar
         return dx, {name: piece.copy() for name, piece in zip(parameters, pieces, strict=True)}
 
     return values[graph.outputs[0]], pull_back
+
+
+def _is_regular(layer: Layer) -> bool:
+    """Return whether the slopes are finite wherever the values are, as they are for gnopt's own layers."""
+    if isinstance(layer, Sequential) and not layer.has_own_code():
+        return all(map(_is_regular, layer.layers))
+    return not (isinstance(layer, Network) or layer.has_own_code())
 
 
 def _no_way_back(g: Array) -> tuple[Array | None, Named]:

@@ -1,6 +1,7 @@
 """``train(..., epochs=N)`` for gnopt's networks and for sources."""
 
 import math
+import pickle
 import time
 from types import SimpleNamespace
 
@@ -90,6 +91,25 @@ def test_epochs_approach_weighted_ridge_regression_and_the_finish_reaches_it():
     assert finished.success
     assert [entry.iteration for entry in finished.history] == list(range(len(finished.history)))
     assert_close(finished.network.parameters, exact, 1e-6)
+
+
+def test_part_of_an_epoch_makes_no_pass_until_the_loss_is_read():
+    sizes = []
+
+    class Counted(gnopt.losses.Squared):
+        def value(self, outputs, targets):
+            if len(outputs) > 10:
+                sizes.append(len(outputs))
+            return super().value(outputs, targets)
+
+    many = np.tile(X, (50, 1))
+    y = np.zeros((len(many), 2))
+    run = gnopt.train(NET, many, y, Counted(), epochs=0.5, batch_size=10)
+    assert len(run.history) == 2
+    assert not sizes
+    copy = pickle.loads(pickle.dumps(run))
+    assert run.loss == copy.loss == pytest.approx(squared(run.network, many, y))
+    assert sum(sizes) == len(many)
 
 
 def test_labels_that_are_left_out_do_not_count():

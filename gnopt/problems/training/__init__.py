@@ -2,6 +2,7 @@
 
 from gnopt.problems.training.full_steps import TRAINING_VECTORS
 from gnopt.problems.training.interface import train
+from gnopt.problems.training.loop import EPOCH_VECTORS
 from gnopt.problems.training.request import INTERRUPTED, Run
 
-__all__ = ["INTERRUPTED", "TRAINING_VECTORS", "Run", "train"]
+__all__ = ["EPOCH_VECTORS", "INTERRUPTED", "TRAINING_VECTORS", "Run", "train"]

@@ -13,7 +13,7 @@ from gnopt.problems.training.full_steps import descend, supervised_problem
 from gnopt.problems.training.journal import Journal
 from gnopt.problems.training.learner import Learner
 from gnopt.problems.training.loop import Loop
-from gnopt.problems.training.request import INTERRUPTED, Request, Run
+from gnopt.problems.training.request import INTERRUPTED, Request, Run, RunWithDeferredLoss
 from gnopt.problems.training.source_learner import SourceLearner
 
 _CLEAR_DECREASE = 1 / 3
@@ -21,7 +21,9 @@ _CLEAR_DECREASE = 1 / 3
 
 
 class _Ending(NamedTuple):
-    objective: float
+    """``objective`` is None if no pass has been needed to judge the run."""
+
+    objective: float | None
     status: Status
     message: str
 
@@ -35,6 +37,9 @@ def train_by_epochs(request: Request) -> Run:
     loss, status, message = _ending(learner, journal, loop, request)
     network = learner.model()
     best_network = network if request.validation is None else journal.best_model()
+    if loss is None:
+        run = Run(network, math.nan, status, message, best_network, journal.history)
+        return RunWithDeferredLoss(run, loop.objective)
     return Run(network, loss, status, message, best_network, journal.history)
 
 
@@ -81,11 +86,15 @@ def _finish(learner: Learner, journal: Journal, loop: Loop, request: Request) ->
 
 def _verdict(learner: Learner, journal: Journal, loop: Loop, stop_reason: str | None) -> _Ending:
     """Compare the end with the start. Mini-batch steps never show that a run converged."""
-    # The last epoch's entry has the true objective, but any other has only an estimate.
-    loss = journal.history[-1].value if loop.is_done else loop.objective()
     message = stop_reason or "the epochs are done"
     early_loss = loop.progress.early_loss
-    if loss < early_loss - _CLEAR_DECREASE * abs(early_loss):
+    clearly_better = early_loss - _CLEAR_DECREASE * abs(early_loss)
+    loss = journal.history[-1].value
+    if loop.is_done and loop.defers_last_pass and loss < clearly_better:
+        return _Ending(None, "max_iterations", message)
+    if loop.defers_last_pass or not loop.is_done:  # The entry has only an estimate.
+        loss = loop.objective()
+    if loss < clearly_better:
         return _Ending(loss, "max_iterations", message)
 
     with journal.start.lent_to(learner):

@@ -52,7 +52,7 @@ def supervised_problem(request: Request) -> Supervised:
         objective = objective.with_memory_budget(objective.memory_budget // _OBJECTIVES_HELD)
     _, _, method, settings = checked_problem(GaussNewton(objective), 0, request.method, seed=request.seed)
     with request.comm.together():
-        require_room(objective)
+        _require_room(objective)
     batch_size = request.batch_size
     if batch_size is not None and batch_size >= objective.sample_count:
         batch_size = None
@@ -83,7 +83,7 @@ def descend(
     return _with_saturation_explained(outcome)
 
 
-def require_room(objective: Objective) -> None:
+def _require_room(objective: Objective) -> None:
     count = len(objective.parameters)
     job = f"training {count:,} parameters"
     require_memory(

@@ -58,6 +58,7 @@ def train(
     With ``epochs``, any positive number, it passes over the samples that often in mini-batches of
     ``batch_size``, whatever ``max_iterations`` is. ``rate`` multiplies the automatic step size. Up to
     ``finish`` Levenberg-Marquardt steps follow. The history has the start, each epoch, and each such step.
+    The true ``loss`` takes a pass at the end. After less than an epoch, that may wait until it is read.
 
     ``sample_weights`` multiply the samples' losses before the mean is taken.
     ``validation=(X, y)``, or a module's data with their targets, records the mean loss on other data.

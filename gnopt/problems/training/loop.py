@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from gnopt.backend import namespace
+from gnopt.checks import require_memory
 from gnopt.errors import InputError
 from gnopt.optimize.eigenbasis.descent import Descent
 from gnopt.optimize.levenberg_marquardt import Iteration
@@ -21,6 +23,12 @@ from gnopt.progress import progress_bar
 from gnopt.threads import serial_blas
 
 log = logging.getLogger(__name__)
+
+EPOCH_VECTORS = 10
+"""A run holds at least this many arrays like the parameters: gradients, moments, and copies to go back to."""
+
+_HOST_VECTORS = 2
+"""Of those, the starting weights and a copy of the present ones are on the host."""
 
 _CALLBACK_STOP = "the callback asked to stop"
 
@@ -62,6 +70,8 @@ class Loop:
         self._request = request
         self._steps = max(1, math.ceil(round(request.epochs * learner.steps_per_epoch, _STEP_DIGITS)))
         self.epoch_count = math.ceil(self._steps / learner.steps_per_epoch)
+        with request.comm.together():
+            _require_room(learner, request)
         self._descent = Descent(learner.parameters, self._steps, rate=request.rate, comm=request.comm)
         self._sound_buffers = journal.start.buffers
         self._first_batch: tuple[float, list[Any]] | None = None
@@ -74,6 +84,14 @@ class Loop:
     @property
     def is_done(self) -> bool:
         return self.progress.step == self._steps
+
+    @property
+    def defers_last_pass(self) -> bool:
+        """Whether the last entry has an estimate too, since a pass could take longer than the whole run.
+
+        Ranks cannot put the pass off, as all of them must take part in it.
+        """
+        return self._steps < self._learner.steps_per_epoch and self._request.comm.size == 1
 
     @property
     def _is_at_end_of_epoch(self) -> bool:
@@ -193,7 +211,7 @@ class Loop:
 
     def _record_epoch(self) -> bool:
         progress = self.progress
-        if progress.loss_count and not self.is_done:
+        if progress.loss_count and (self.defers_last_pass or not self.is_done):
             value = progress.loss_sum / progress.loss_count
         else:
             value = self.objective()
@@ -228,3 +246,14 @@ class Loop:
             self._descent.load_state(named_under(_DESCENT, saved.arrays))
             self._learner.load_state(named_under(_LEARNER, saved.arrays))
             self._sound_buffers = named_under(_SOUND, saved.arrays)
+
+
+def _require_room(learner: Learner, request: Request) -> None:
+    """A tensor on a GPU is PyTorch's to refuse, but its copies for the journal are on the host."""
+    count = sum(math.prod(parameter.shape) for parameter in learner.parameters)
+    itemsize = max(np.float32().itemsize, *(parameter.itemsize for parameter in learner.parameters))
+    is_elsewhere = getattr(learner.parameters[0], "is_cuda", False)
+    vectors = _HOST_VECTORS if is_elsewhere else EPOCH_VECTORS
+    job = f"training {count:,} parameters"
+    xp = namespace(*learner.parameters)
+    require_memory(vectors * itemsize * count, job, xp, on_every_rank=request.comm.size > 1)

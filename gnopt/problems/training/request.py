@@ -1,7 +1,8 @@
 """What ``train`` was asked for, and what it returns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -63,3 +64,20 @@ class Run:
     @property
     def success(self) -> bool:
         return self.status == "converged"
+
+
+class RunWithDeferredLoss(Run):
+    """A run whose ``loss`` is computed when it is first read. Until then it holds on to the samples."""
+
+    def __init__(self, run: Run, objective: Callable[[], float]) -> None:
+        vars(self).update(vars(run), _objective=objective)
+        del vars(self)["loss"]
+
+    @cached_property
+    def loss(self) -> float:  # type: ignore[override]
+        loss: float = vars(self)["_objective"]()
+        del vars(self)["_objective"]
+        return loss
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run, tuple(getattr(self, member.name) for member in fields(self))

@@ -9,7 +9,6 @@ from gnopt.models import make_objective
 from gnopt.optimize.eigenbasis.descent import default_batch_size
 from gnopt.problems.checkpoint import Checkpoint
 from gnopt.problems.training.batch_gradient import BatchGradient
-from gnopt.problems.training.full_steps import require_room
 from gnopt.problems.training.learner import Learner
 from gnopt.problems.training.mini_batches import MiniBatches
 from gnopt.problems.training.objectives import checkpoint_of, validation_objective
@@ -31,8 +30,6 @@ class SourceLearner(Learner):
             checks_outputs=False,
             for_draws=True,
         )
-        with request.comm.together():
-            require_room(self._start)
         self._held_out = validation_objective(self._start, request.validation)
         self._comm = request.comm
         model = self._start.model
