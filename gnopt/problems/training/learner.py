@@ -59,7 +59,7 @@ class Learner(ABC):
         """
 
     def stepping(self) -> AbstractContextManager[None]:
-        """Return a context for a stretch of calls of ``gradients``, with no callback or checkpoint between them."""
+        """Return a context for a stretch of steps, with no callback or checkpoint between them."""
         return nullcontext()
 
     def buffers(self) -> dict[str, Array]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import namespace
+from gnopt.backend import Array, namespace
 from gnopt.checks import require_memory
 from gnopt.errors import InputError
 from gnopt.optimize.eigenbasis.descent import Descent
@@ -233,7 +233,7 @@ class Loop:
         if not self._journal.has_checkpoint:
             return
         self.progress.seconds = time.perf_counter() - self._start_time
-        arrays = {}
+        arrays: dict[str, Array] = {}
         if self._is_under_way:
             arrays |= with_prefix(_DESCENT, self._descent.state())
             arrays |= with_prefix(_LEARNER, self._learner.state())

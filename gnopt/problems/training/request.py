@@ -74,7 +74,7 @@ class RunWithDeferredLoss(Run):
         del vars(self)["loss"]
 
     @cached_property
-    def loss(self) -> float:  # type: ignore[override]
+    def loss(self) -> float:
         loss: float = vars(self)["_objective"]()
         del vars(self)["_objective"]
         return loss
