@@ -177,8 +177,28 @@ def test_the_loss_and_its_gradient_are_those_of_full_steps(loss, y, weights, mon
     assert run.loss == pytest.approx(end.value(), rel=1e-12)
 
 
+@pytest.mark.parametrize("name", ["gpt2", "t5", "resnet", "lstm"])
+def test_real_architectures_learn_their_own_loss(name):
+    from tests.nn import module_zoo as zoo
+
+    module, batches = zoo.built(getattr(zoo, name))
+    run = gnopt.train(module, batches, "cross_entropy", epochs=10, validation=batches)
+    by_full_steps = gnopt.train(run.network, batches, "cross_entropy", max_iterations=0)
+    assert run.loss == pytest.approx(by_full_steps.loss, rel=1e-5)
+    assert run.loss < 0.95 * run.history[0].validation
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_module_takes_the_same_steps():
+    module = noisy_network()
+    plain = gnopt.train(module, X, LABELS, "cross_entropy", epochs=1)
+    scripted = gnopt.train(torch.jit.script(module), X, LABELS, "cross_entropy", epochs=1)
+    assert scripted.loss == pytest.approx(plain.loss, rel=1e-4)
+    assert_same_state(module, noisy_network())
+
+
 def test_a_loss_needs_no_curvature():
-    run = gnopt.train(noisy_network(), X, X[:, :3], nn.L1Loss(), epochs=5, batch_size=8)
+    run = gnopt.train(noisy_network(), X, X[:, :3], nn.L1Loss(), epochs=20, batch_size=8)
     assert run.loss == pytest.approx(F.l1_loss(run.network(X), X[:, :3]).item(), rel=1e-5)
     assert run.loss < 0.7 * run.history[0].value
 

@@ -21,7 +21,7 @@ def network():
 
 
 def loss_of(model):
-    return nn.functional.mse_loss(model(X.to(model[0].weight.dtype)).float(), Y)
+    return (model(X.to(model[0].weight.dtype)) - Y).square().mean()
 
 
 def take(steps, model, optimizer, style="loss"):
@@ -54,10 +54,10 @@ def test_it_learns_within_its_steps_beyond_them_and_without_any(style, steps):
 
 
 def test_its_steps_are_those_of_train():
-    model = network()
+    model = network().double()
     run = gnopt.train(model, [(X, Y)], nn.MSELoss(), epochs=10, weight_decay=0.01)
     take(10, model, gnopt.torch.Optimizer(model.parameters(), 10, weight_decay=0.01))
-    assert loss_of(model).item() == pytest.approx(loss_of(run.network).item(), rel=1e-2)
+    torch.testing.assert_close(model.state_dict(), run.network.state_dict(), rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])

@@ -1,7 +1,9 @@
 """Run by test_ranks.py on two ranks. However a module's data reach the ranks, K is the serial one."""
 
+import itertools
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ from mpi4py import MPI
 from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler, TensorDataset
 
 import gnopt
+from gnopt.optimize.eigenbasis.descent import Descent
 from tests.nn import module_zoo as zoo
 from tests.oracles import assert_close
 
@@ -125,4 +128,53 @@ harm = gnopt.influence(net, own, X, y, loss="cross_entropy", damping=1, comm=com
 assert_close(
     torch.cat(comm.allgather(harm)), gnopt.influence(net, X, y, X, y, loss="cross_entropy", damping=1)
 )
+
+# Training in epochs
+
+
+def trained(module, data, y=None, ranks=comm, **options):
+    run = gnopt.train(module, data, y, "cross_entropy", epochs=3, comm=ranks, **options)
+    return torch.cat([value.ravel() for value in run.network.state_dict().values()]).numpy(), run
+
+
+torch.manual_seed(0)
+features = torch.randn(25, 4, dtype=torch.float64)
+classes = (features[:, 0] > 0).long()
+samples = TensorDataset(features, classes)
+plain = torch.nn.Sequential(torch.nn.Linear(4, 2)).double()
+noisy = torch.nn.Sequential(plain[0], torch.nn.BatchNorm1d(2), torch.nn.Dropout(0.2)).double()
+shuffling = DataLoader(samples, 8, shuffle=True)
+
+
+def gradients_seen(data, ranks):
+    """With a negligible rate, so that the steps' rounding does not grow."""
+    with mock.patch.object(Descent, "step", autospec=True, side_effect=Descent.step) as step:
+        trained(plain, data, ranks=ranks, batch_size=8, rate=1e-12)
+    return np.array(
+        [[*call.args[1][0].ravel().tolist(), float(call.args[2])] for call in step.call_args_list]
+    )
+
+
+for data in (samples, shuffling):  # With no dropout and no batch statistics, the batches are the serial ones.
+    assert_close(gradients_seen(data, comm), gradients_seen(data, None), 1e-9)
+
+distributed = DataLoader(samples, 4, sampler=DistributedSampler(samples, comm.size, comm.rank))
+for data in (samples, shuffling, distributed, list(DataLoader(samples, 8)) if comm.rank else []):
+    values, run = trained(noisy, data, validation=distributed)
+    assert all(np.array_equal(values, theirs) for theirs in comm.allgather(values))
+    assert run.network[1].running_mean.all()
+    expected = torch.nn.functional.cross_entropy(run.network(features), classes).item()
+    assert run.history[-1].validation == pytest.approx(expected, rel=1e-10)
+
+path = folder / "epochs.safetensors"
+calls = itertools.count()
+_, part = trained(noisy, distributed, checkpoint=path, interrupt=lambda: next(calls) >= 1)
+resumed, whole = trained(noisy, distributed, checkpoint=path)
+assert len(part.history) < len(whole.history)
+assert np.array_equal(resumed, trained(noisy, distributed)[0])
+
+masks = []
+noisy[2].register_forward_hook(lambda part, _, out: masks.extend([out == 0] * part.training))
+trained(noisy, DataLoader(samples, 24, drop_last=True))
+assert not torch.equal(*comm.allgather(torch.cat(masks))[:2])
 print("finished")

@@ -11,6 +11,7 @@ import hashlib
 import itertools
 import math
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -120,9 +121,8 @@ class Feed(ABC):
         singles = [reader.batch(sample) for sample in samples]
         by_shape: dict[str, list[int]] = {}
         for number, single in enumerate(singles):
-            shape = repr(
-                (single.inputs.shape, single.inputs.constants, [array.shape for array in single.arrays])
-            )
+            shapes = [array.shape for array in single.arrays]
+            shape = repr((list(single.inputs.arrays), single.inputs.constants, shapes))
             by_shape.setdefault(shape, []).append(number)
         return [
             self._completed(Batch.joined([singles[number] for number in numbers]), places[numbers])
@@ -235,10 +235,13 @@ class _Series(Feed):
             self._expect(samples)
 
     def _glimpse(self) -> MiniBatch:
-        first = next(self._own_batches(0), None)
-        if first is None and self.count:
+        batches = self._own_batches(0)
+        first = [piece.mapped(lambda array: array.copy()) for piece in next(batches, [])]
+        if isinstance(self._series, Iterator):  # It may start again only once it has ended.
+            deque(batches, maxlen=0)
+        if not first and self.count:
             raise InputError(ONE_SHOT)
-        return [piece.mapped(lambda array: array.copy()) for piece in first or [] if len(piece)]
+        return list(filter(len, first))
 
     def identity(self) -> str:
         data_set = getattr(self._series, "dataset", None)

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from gnopt.backend import Array, to_host
@@ -95,7 +94,7 @@ class ModuleLearner(Learner):
     def stepping(self) -> AbstractContextManager[None]:
         return self._streams.borrowed()
 
-    def gradients(self, step: int) -> tuple[Any, list[Any]]:
+    def gradients(self, step: int) -> tuple[float, list[Any]]:
         with self._streams.borrowed(), recording():
             if self._ranks.size > 1:
                 return self._gradients_of_all_ranks(step)
@@ -104,7 +103,7 @@ class ModuleLearner(Learner):
                 return 0.0, [None] * len(self.parameters)
             loss = total * self._scale(count)
             _backward(loss)
-        return loss.detach(), self._trainee.take_gradients()
+        return loss.item(), self._trainee.take_gradients()
 
     def _forward(self, step: int) -> tuple[Any, float]:
         """Return Σ weight·ℓ on this rank's part of the step's batch, with its graph, and its count."""
@@ -135,7 +134,7 @@ class ModuleLearner(Learner):
             return 1 / count
         return self.steps_per_epoch
 
-    def _gradients_of_all_ranks(self, step: int) -> tuple[Any, list[Any]]:
+    def _gradients_of_all_ranks(self, step: int) -> tuple[float, list[Any]]:
         """One message holds the sum, the count, the gradients and count × each buffer's change."""
         dtype = self._trainee.dtype
         before = [buffer.clone() for buffer in self._averaged_buffers()]
@@ -177,7 +176,10 @@ class ModuleLearner(Learner):
         return [name for name, value in numeric if name in state and value.isfinite().all()]
 
     def _averaged_buffers(self) -> list[Any]:
-        return [self._trainee.module.get_buffer(name) for name in self._averaged]
+        if not self._averaged:
+            return []
+        by_name = self._trainee.buffers()
+        return [by_name[name] for name in self._averaged]
 
     # Losses in evaluation mode
 
@@ -220,16 +222,10 @@ class ModuleLearner(Learner):
             parameter.copy_(shared_tensor(value))
 
     def buffers(self) -> dict[str, Array]:
-        return {name: self.to_host(value).copy() for name, value in self._trainee.buffers().items()}
+        return {name: to_host(as_array(value)).copy() for name, value in self._trainee.buffers().items()}
 
     def load_buffers(self, buffers: dict[str, Array]) -> None:
         self._trainee.load_buffers(buffers)
-
-    def to_host(self, array: Any) -> Array:
-        return to_host(as_array(array))
-
-    def from_host(self, array: Array) -> Any:
-        return torch.tensor(np.asarray(array), device=self._trainee.device)
 
     def checkpoint(self, path: Path, settings: dict[str, str]) -> Checkpoint:
         trainee = self._trainee

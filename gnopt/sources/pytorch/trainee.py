@@ -31,7 +31,8 @@ class Trainee:
         self.module = self._copy(module, given)
         if not module.training:
             self.module.train()
-        self.trainable = {name: self.module.get_parameter(name) for name in given}
+        by_name = dict(self.module.named_parameters())
+        self.trainable = {name: by_name[name] for name in given}
         self.device = next(iter(given.values())).device
 
     def _copy(self, module: Any, trainable: dict[str, Any]) -> Any:
@@ -124,9 +125,8 @@ class Trainee:
 
     def buffers(self) -> dict[str, Any]:
         """Return the dense, real buffers by name. A module may replace one, so none should be kept."""
-        dense = [
-            (name, value) for name, value in self.module.named_buffers() if value.layout == torch.strided
-        ]
+        named = self.module.named_buffers()
+        dense = [(name, value) for name, value in named if value.layout == torch.strided]
         return {name: value for name, value in dense if not value.is_complex()}
 
     def load_buffers(self, values: dict[str, Array]) -> None:

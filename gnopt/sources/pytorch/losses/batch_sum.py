@@ -56,13 +56,16 @@ def _fused(loss: Any, outputs: Any, targets: Array, reduction: str) -> Any:
 
 
 def _cross_entropy(loss: TokenCrossEntropy, outputs: Any, labels: Any, reduction: str) -> Any:
-    labels = labels.reshape(len(labels), -1)
-    if loss.shift:  # Moving the labels spares a copy of the logits.
-        labels = F.pad(labels[:, 1:], (0, 1), value=loss.ignore_index)
-    logits = loss.positions(outputs.shape).grouped(outputs)
+    logits = outputs
+    if outputs.ndim > 2:
+        labels = labels.flatten(1)
+        if loss.shift:  # Moving the labels spares a copy of the logits.
+            labels = F.pad(labels[:, 1:], (0, 1), value=loss.ignore_index)
+        labels = labels.flatten()
+        logits = loss.positions(outputs.shape).grouped(outputs).flatten(0, 1)
     return F.cross_entropy(
-        logits.flatten(0, 1),
-        labels.flatten(),
+        logits,
+        labels,
         _beside(outputs, loss.class_weights),
         ignore_index=loss.ignore_index,
         reduction=reduction,
