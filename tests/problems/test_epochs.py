@@ -59,14 +59,15 @@ def test_batches_cover_each_epoch_in_balanced_shares(counts, batch_size):
 
 def test_the_history_the_callback_and_the_best_network():
     seen = []
-    options = {"epochs": 3.5, "batch_size": 16, "max_iterations": 1, "validation": (X, -Y / 4)}
+    near_start = 0.9 * NET(X) + 0.1 * Y
+    options = {"epochs": 3.5, "batch_size": 16, "max_iterations": 1, "validation": (X, near_start)}
     run = gnopt.train(NET, X, Y, callback=lambda *both: seen.append(both), **options)
     assert [entry.iteration for entry in run.history] == [0, 1, 2, 3, 4]
     assert [entry for _, entry in seen] == run.history
     assert np.array_equal(seen[0][0].parameters, NET.parameters)
-    held_out = [squared(net, y=-Y / 4) for net, _ in seen]
+    held_out = [squared(net, y=near_start) for net, _ in seen]
     assert_close([entry.validation for entry in run.history], held_out)
-    assert squared(run.best_network, y=-Y / 4) == min(held_out) < held_out[-1]
+    assert squared(run.best_network, y=near_start) == min(held_out) < held_out[-1]
     assert run.loss == run.history[-1].value == pytest.approx(squared(run.network))
     assert (run.status, run.success) == ("max_iterations", False)
 

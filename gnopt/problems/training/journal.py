@@ -57,6 +57,7 @@ class Journal:
             # Every step's size depends on the number of epochs, so a run of another length is another run.
             settings = {
                 "epochs": repr(request.epochs),
+                "steps in an epoch": repr(learner.steps_per_epoch),
                 "settings": repr((request.weight_decay, request.batch_size, request.seed, request.rate)),
             }
             self._checkpoint = learner.checkpoint(request.checkpoint, settings)
