@@ -13,7 +13,8 @@ from gnopt.backend import Array
 from gnopt.optimize.eigenbasis.arrays import Arrays, host_copy
 
 KEPT_VECTORS = 32
-"""So many trained an MLP and a transformer as well as all of them did, at a cost linear in the weights."""
+"""So many trained an MLP and a transformer as well as all of them did. 16 saved a quarter of the method's
+time, but the transformer ended at 2.07 and not 2.03."""
 
 LONGEST_WHOLE = 65
 """A side up to this long keeps all its vectors, whose products then cost less than the calls for a frame."""

@@ -226,16 +226,15 @@ class Descent:
             if not self._strides[position].noise:
                 self._strides[position].noise = self._blocks[position].start(gradients, factor)
 
-        rate = self._choose_rate(active, has_loss)
-        pressure = max(moving.values(), default=0) * self.rate * self._guard.trust
-        may_grow = pressure > pace.HELD_SHORT and self._schedule.is_at_speed(self.steps_taken)
+        rate, may_grow = self._choose_rate(active, has_loss)
+        may_grow &= max(moving.values(), default=0) > pace.HELD_SHORT
         mean_memory, square_memory = self._schedule.memories()
         mean_weight = self._trend.weight(mean_memory)
         square_weight = self._trend.weight(square_memory)
         count = self._trend.count
         is_early = count < REFRESH_PERIOD  # The bases rest on few gradients, and each one turns them.
         learn = is_early or count % SKETCH_PERIOD == 0
-        refresh = learn and (count % REFRESH_PERIOD == 0 or (is_early and count > 1))
+        refresh = count > 1 and (is_early or count % REFRESH_PERIOD == 0)
 
         for position in active:
             block = self._blocks[position]
@@ -254,19 +253,21 @@ class Descent:
         if refresh:
             self._shrink(moving)
 
-    def _choose_rate(self, active: list[int], has_loss: bool) -> float:
-        """Return this step's size over a block's scale, and note the shrinkage that goes with it."""
+    def _choose_rate(self, active: list[int], has_loss: bool) -> tuple[float, bool]:
+        """Return this step's size over a block's scale, and whether boosts may grow. Note the shrinkage."""
         peak = self._schedule.peak_rate()
+        wanted = self.rate * self._guard.trust
+        may_grow = wanted > pace.HELD_SHORT and self._schedule.is_at_speed(self.steps_taken)
         cap = pace.BLIND_CAP
         if has_loss:
             strides = [self._strides[position] for position in active]
             noise = peak * self._clock.unit * sum(stride.scale * stride.noise for stride in strides)
             cap = pace.noise_cap(noise, self._trend)
-        schedule = self._schedule.factor(self.steps_taken)
-        fraction = self.rate * self._guard.trust * cap * schedule
+            may_grow &= noise < pace.QUIET * self._trend.loss_size()
 
+        fraction = wanted * cap * self._schedule.factor(self.steps_taken)
         self._clock.shrinkage_due += fraction * self._schedule.shrinkage(self.steps_taken)
-        return peak * fraction
+        return peak * fraction, may_grow
 
     def _shrink(self, moving: dict[int, float]) -> None:
         """Pull the weights towards their start, which unlike zero keeps what a trained model knows."""

@@ -34,8 +34,8 @@ UNEARNED = 0.02
 """The cap counts no more of the loss than the run has surely gained, plus this part of it. A trained model
 has little to gain, and noise would erase what it knows: with 1, tuning an MLP cost 1.5% more accuracy."""
 
-BLIND_CAP = 0.25
-"""What stands in for the cap if the loss is not given."""
+BLIND_CAP = 0.5
+"""What stands in for the cap if the loss is not given. With 0.25, a small ResNet fell behind Adam."""
 
 MEAN_MEMORY = 20
 """Steps in the momentum. With Nesterov's look-ahead, 20 beat 10 on LeNet and on the transformer."""
@@ -61,9 +61,13 @@ SHRINKAGE = 1.0
 """Over an uncapped run, the weights' distance from their start is multiplied by exp(−SHRINKAGE). That took
 an MLP's test loss from 0.32 to 0.27."""
 
-STEADY = 3.5
+STEADY = 10.0
 """Noise alone gives m²/v about half the weight of a step in m. At so many times that weight, a coordinate
-is drifting, and its steps are too short. With 6, a regression on unscaled features was far slower."""
+is drifting, and its steps are too short. With 3.5, the transformer ended at 2.14 and not 2.04."""
+
+QUIET = 0.2
+"""Boosts grow only while Ση√v is below this part of the loss. The well-scaled MLP, LeNet and transformer
+start near 0.5, and need none."""
 
 GROWTH = 1.15
 """The factor on such a coordinate's boost: a thousandfold in 50 steps, as targets in the thousands need."""
