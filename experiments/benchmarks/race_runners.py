@@ -13,6 +13,7 @@ WARM_UP = 0.03
 """The share of a peer's time in which its rate rises. It then falls linearly to zero."""
 
 CURVE_POINTS = 10
+CALIBRATION_BATCHES = 20
 
 
 class SinglePrecision(torch.Tensor):
@@ -91,17 +92,26 @@ def own_run(name, form, seed, epochs, expected_seconds, has_curve):
     problem = PROBLEMS[name]
     model = getattr(problem, form)(seed)
     snapshots = snapshots_of(model, expected_seconds) if has_curve else []
-    trained, start, end = timed_training(problem, model, epochs=epochs, seed=seed)
+    data = problem.data()
+    start = time.perf_counter()
+    trained = gnopt.train(
+        model, data.X.numpy(), data.y.numpy(), problem.loss, epochs=epochs, seed=seed
+    ).network
+    end = time.perf_counter()
     weights = trained.state_dict() if form == "module" else trained.named_parameters()
     return {"epochs": epochs} | judged(problem, weights, snapshots, start, end)
 
 
-def timed_training(problem, model, **options):
-    """The trained model, and the clock before and after the whole call."""
+def epoch_seconds(problem, form, batch_size):
+    """What gnopt would need for an epoch, from four short ones on a part of the samples."""
     data = problem.data()
-    start = time.perf_counter()
-    run = gnopt.train(model, data.X.numpy(), data.y.numpy(), problem.loss, **options)
-    return run.network, start, time.perf_counter()
+    X = data.X[: CALIBRATION_BATCHES * batch_size].numpy()
+    y = data.y[: len(X)].numpy()
+    model = getattr(problem, form)(0)
+    history = gnopt.train(model, X, y, problem.loss, epochs=4, batch_size=batch_size).history
+    # The first epoch may compile kernels, and the last includes a pass for the loss.
+    short_epoch = (history[3].seconds - history[1].seconds) / 2
+    return short_epoch * len(data.X) / len(X)
 
 
 def snapshots_of(module, seconds):

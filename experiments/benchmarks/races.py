@@ -21,7 +21,7 @@ from statistics import median
 import torch
 from race_problems import PROBLEMS
 from race_results import SEEDS, Results, figure, table
-from race_runners import own_run, peer_run, timed_training
+from race_runners import epoch_seconds, own_run, peer_run
 from workloads import describe_machine
 
 RATE_FACTOR = 2
@@ -33,17 +33,19 @@ MUON_RATES = (1.5, 4)
 CURVE_SEED = SEEDS[1]
 """Adam's rate is settled by then, so no time goes into curves that are not drawn."""
 
-MARGIN = 0.96
+MARGIN = 0.95
 """gnopt's epochs are chosen for this much of its time, since timings vary by a few percent."""
 
-FEWEST_EPOCHS = 0.001
-"""A step or a few, which show the cost of a call apart from its steps."""
+LAST_PASS = 0.2
+"""A run of an epoch or more ends with a pass for its true loss, which costs about this much of an epoch."""
+
+UNDER_ONE_EPOCH = 0.99
+
+MOST_CORRECTION = 1.5
+"""One run that was held up, as by compiling, should not leave the next ones without steps."""
 
 MANY_EPOCHS = 1000
 """Enough for gnopt to choose its largest batch."""
-
-CALIBRATION_SHARE = 1 / 60
-"""Of Adam's time. A run of at least this length measures the cost of an epoch."""
 
 
 class OutOfTime(Exception):
@@ -130,39 +132,33 @@ class Race:
                 return epochs
 
     def _epochs_in_batches(self, form, seconds, batch):
-        """Earlier runs are longer than the calibration, and tell the cost of an epoch better."""
-        calibration = self._calibration(form, batch)
-        fixed = calibration["fixed_seconds"]
-        epoch_seconds = calibration["epoch_seconds"]
+        """Earlier runs include the whole call, and tell the cost of an epoch better than the calibration."""
+        cost = self._calibration(form, batch)["epoch_seconds"]
         runs = self.results.runs(side=form, batch=batch)
         if runs:
-            epoch_seconds = median(max(run["seconds"] - fixed, fixed) / run["epochs"] for run in runs)
-        return max((MARGIN * seconds - fixed) / epoch_seconds, FEWEST_EPOCHS)
+            measured = median(run["seconds"] / with_last_pass(run["epochs"]) for run in runs)
+            cost = min(measured, MOST_CORRECTION * cost)
+        affordable = MARGIN * seconds / cost
+        if affordable >= with_last_pass(1):
+            return affordable - LAST_PASS
+        return min(affordable, UNDER_ONE_EPOCH)
 
     def _calibration(self, form, batch):
-        """The seconds of a call without steps, and of an epoch in such batches. No model is judged here."""
+        """The seconds of an epoch in such batches, from a run on a few. No model is judged here."""
         key = {"side": "calibration", "form": form, "batch": batch}
-        if self.results.runs(**key):
-            return self.results.runs(**key)[0]
-        enough = CALIBRATION_SHARE * self.results.seconds
-        self._require_time(enough)
-        model = getattr(self.problem, form)(SEEDS[0])
-
-        def seconds_for(epochs):
-            _, start, end = timed_training(self.problem, model, epochs=epochs, batch_size=batch)
-            return end - start
-
-        # The first call may also compile kernels.
-        fixed = min(seconds_for(FEWEST_EPOCHS), seconds_for(FEWEST_EPOCHS))
-        epochs = 20 * FEWEST_EPOCHS
-        while (seconds := seconds_for(epochs) - fixed) < enough:
-            epochs *= 3
-        self.results.add(key | {"fixed_seconds": fixed, "epoch_seconds": seconds / (epochs - FEWEST_EPOCHS)})
+        if not self.results.runs(**key):
+            self._require_time(0)
+            self.results.add(key | {"epoch_seconds": epoch_seconds(self.problem, form, batch)})
         return self.results.runs(**key)[0]
 
     def _require_time(self, seconds):
         if time.monotonic() + seconds >= self.deadline:
             raise OutOfTime
+
+
+def with_last_pass(epochs):
+    """A run's work, in epochs."""
+    return epochs + LAST_PASS if epochs >= 1 else epochs
 
 
 STAGES = [

@@ -28,7 +28,7 @@ from gnopt.matrices.store.writer import block_bytes
 from gnopt.models import gauss_newton
 from gnopt.optimize.eigenbasis.descent import default_batch_size
 from gnopt.parallel import Communicator
-from gnopt.problems.training import TRAINING_VECTORS
+from gnopt.problems.training import EPOCH_VECTORS, TRAINING_VECTORS
 from gnopt.solvers.approximation import Settings
 from gnopt.solvers.auto import Automatic
 from gnopt.solvers.base import Method
@@ -74,9 +74,17 @@ _BLOCKS_HELD = 6
 """Three on their way to the disk, and the copies of the one that is being computed."""
 
 
-def require_room(command: str, count: int, xp: Any = np) -> None:
+def _least_bytes(command: str, experiment: Experiment, count: int) -> int:
+    if command != "train" or experiment.train.epochs is None or experiment.train.finish:
+        return 8 * _LEAST_VECTORS[command] * count
+    # A module keeps its own dtype, which is not known yet and is at least float32.
+    dtype = experiment.model.dtype if experiment.model.module is None else "float32"
+    return EPOCH_VECTORS * np.dtype(dtype).itemsize * count
+
+
+def require_room(command: str, experiment: Experiment, count: int, xp: Any = np) -> None:
     """Refuse a model of so many parameters if it is too large for the command."""
-    needed = 8 * _LEAST_VECTORS[command] * count
+    needed = _least_bytes(command, experiment, count)
     require_memory(needed, f"gnopt {command} on {count:,} parameters", xp, on_every_rank=True)
 
 
@@ -84,8 +92,8 @@ def dry_run(command: str, experiment: Experiment, ranks: int, report: Report) ->
     """Print the needs on this many ranks. Nothing is written."""
     count = listed_parameters(experiment.model)
     if count > _LARGEST_BUILT:
-        require_room(command, count)
-        vectors = format_bytes(8 * _LEAST_VECTORS[command] * count)
+        require_room(command, experiment, count)
+        vectors = format_bytes(_least_bytes(command, experiment, count))
         report.say("network", f"{count:,} parameters; a dry run details only up to {_LARGEST_BUILT:,}")
         report.say("memory", f"at least {vectors} on each rank, besides the samples and the preconditioner")
         return
@@ -141,7 +149,7 @@ def _describe_epochs(experiment: Experiment, ranks: int, report: Report) -> None
         if isinstance(loaded.X, np.ndarray):  # What a loader holds is its own affair.
             needs["samples"] = loaded.X.nbytes / ranks
     count = len(net.parameters)
-    state_bytes = 8 * TRAINING_VECTORS * count
+    state_bytes = EPOCH_VECTORS * net.dtype.itemsize * count
     needs["a batch"] = 2 * batch_bytes / ranks  # Each activation has a sensitivity.
     needs["the optimiser"] = state_bytes
 

@@ -136,13 +136,13 @@ def _dry_run(
 def _run_on_network(options: argparse.Namespace, experiment: Experiment, report: Report) -> None:
     comm = report.comm
     with comm.together():
-        require_room(options.command, listed_parameters(experiment.model), report.xp)
+        require_room(options.command, experiment, listed_parameters(experiment.model), report.xp)
     with report.phase("read"):
         named_weights = experiment.model.weights
         experiment = _with_weights(options, experiment, report)
         loaded = load(experiment, comm, report.xp, is_trained=experiment.model.weights != named_weights)
         with comm.together():  # A module's size is known only once it is built.
-            require_room(options.command, len(loaded.net.parameters), report.xp)
+            require_room(options.command, experiment, len(loaded.net.parameters), report.xp)
     if loaded.table is not None:
         describe_table(loaded.table, report)
     if loaded.data.classes:
