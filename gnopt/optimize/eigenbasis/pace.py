@@ -72,8 +72,8 @@ start near 0.5, and need none."""
 GROWTH = 1.15
 """The factor on such a coordinate's boost: a thousandfold in 50 steps, as targets in the thousands need."""
 
-DECAY = 0.99
-"""The factor on any other's, down to 1. It outweighs the growth that noise causes by chance."""
+DECAY = 0.998
+"""The factor on any other's, down to 1. With 0.99, steps for large targets shrank again too soon."""
 
 LARGEST_BOOST = 1e8
 """Keeps the steps finite on a loss that falls for ever."""
