@@ -1,4 +1,4 @@
-"""The time to the training loss that Adam has after a fixed number of steps, from the same start."""
+"""The time to the training loss that Adam has after so many steps, from the same start and batch size."""
 
 import copy
 import itertools
@@ -35,7 +35,7 @@ def train(case):
     target = by_adam()
 
     def own(epochs):
-        return gnopt.train(model.given, model.X, model.y, LOSS, epochs=epochs).loss
+        return gnopt.train(model.given, model.X, model.y, LOSS, epochs=epochs, batch_size=BATCH_SIZE).loss
 
     # The schedule follows from the epochs, so a run cannot be cut short: the shortest that suffices is timed.
     epochs = next((epochs for epochs in EPOCHS if own(epochs) <= target), EPOCHS[-1])
