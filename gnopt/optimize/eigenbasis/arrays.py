@@ -60,12 +60,14 @@ class Arrays:
     def set_product(self, out: Array, a: Array, b: Array) -> None:
         self.xp.matmul(a, b, out=out)
 
-    def add_product(self, out: Array, a: Array, b: Array, factor: float) -> None:
-        """Add factor·a·b to ``out``, which may be the transpose of a row-major matrix."""
+    def add_product(self, out: Array, a: Array, b: Array, sign: int) -> None:
+        """Add ±a·b to ``out``, which may be the transpose of a row-major matrix."""
         if out.strides[0] < out.strides[1]:
-            self.add_scaled(out.T, b.T @ a.T, factor)
+            self.add_product(out.T, b.T, a.T, sign)
+        elif sign > 0:
+            out += a @ b
         else:
-            self.add_scaled(out, a @ b, factor)
+            out -= a @ b
 
     def norms(self, arrays: list[Array]) -> list[Array]:
         """Return each array's Euclidean norm, without waiting for a device."""
@@ -129,8 +131,8 @@ class Tensors(Arrays):
     def set_product(self, out: Any, a: Any, b: Any) -> None:
         out.addmm_(a, b, beta=0)
 
-    def add_product(self, out: Any, a: Any, b: Any, factor: float) -> None:
-        out.addmm_(a, b, alpha=factor)
+    def add_product(self, out: Any, a: Any, b: Any, sign: int) -> None:
+        out.addmm_(a, b, alpha=sign)
 
     def norms(self, arrays: list[Array]) -> list[Array]:
         return [self.xp.linalg.vector_norm(array, dtype=self.dtype) for array in arrays]

@@ -3,9 +3,9 @@
 A step size is RATE × the block's *scale* × the schedule × a shared cap × a coordinate's *boost*.
 The scale is the starting weights' root mean square, and a boost is 1 unless its coordinate keeps drifting.
 
-Steps of size η on gradients of mean square v keep the loss about Ση√v/4
-above its minimum, whatever the curvature, and the cap holds that sum to a multiple of the loss. So neither
-depends on the units of the loss, and a sharp or pretrained model gets smaller steps.
+Steps of size η on gradients of mean square v keep the loss about Ση√v/4 above its minimum, whatever the
+curvature, and the cap holds that sum to a multiple of the loss. So nothing depends on the units of the loss,
+and a sharp or pretrained model gets smaller steps.
 """
 
 import math
@@ -38,7 +38,7 @@ BLIND_CAP = 0.5
 """What stands in for the cap if the loss is not given. With 0.25, a small ResNet fell behind Adam."""
 
 MEAN_MEMORY = 20
-"""Steps in the momentum. With Nesterov's look-ahead, 20 beat 10 on LeNet and on the transformer."""
+"""Steps in the momentum. 20 with Nesterov's look-ahead beat 10 without it, on LeNet and the transformer."""
 
 SQUARE_MEMORY = MEMORY
 """Steps in the mean squares. SOAP's usual 100 more than doubled a regression's error, and
@@ -59,7 +59,7 @@ LARGEST_RATIO = 2.0
 
 SHRINKAGE = 1.0
 """Over an uncapped run, the weights' distance from their start is multiplied by exp(−SHRINKAGE). That took
-an MLP's test loss from 0.32 to 0.27."""
+an MLP's test loss from about 0.32 to 0.29."""
 
 STEADY = 10.0
 """Noise alone gives m²/v about half the weight of a step in m. At so many times that weight, a coordinate
