@@ -56,7 +56,7 @@ def entry(name, value):
 
 print(
     "# API reference\n\nEach name with the start of its docstring. `help()` shows the rest, with "
-    "the formulas and shapes."
+    "the formulas and shapes.\n`gnopt.torch.Optimizer` is in [pytorch.md](pytorch.md#in-your-own-loop)."
 )
 for module in (gnopt, gnopt.nn, gnopt.losses, gnopt.autodiff, gnopt.autodiff.lineage, gnopt.kernels):
     print(f"\n## {module.__name__}\n")
