@@ -1,6 +1,7 @@
 """PyTorch modules that are trained in epochs, against plain PyTorch and against gnopt's full-batch loss."""
 
 import copy
+import pickle
 import random
 
 import numpy as np
@@ -60,6 +61,10 @@ DATA = {
 }
 
 
+def slow(case):
+    return pytest.param(case, marks=pytest.mark.slow)
+
+
 def assert_same_state(first, second):
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
 
@@ -81,7 +86,7 @@ def after(calls):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("form", DATA)
+@pytest.mark.parametrize("form", [slow(form) if form == "workers" else form for form in DATA])
 def test_a_run_learns_and_resumes_to_the_bit_whatever_the_global_generators_hold(form, tmp_path):
     module = noisy_network()
     original = copy.deepcopy(module)
@@ -177,7 +182,7 @@ def test_the_loss_and_its_gradient_are_those_of_full_steps(loss, y, weights, mon
     assert run.loss == pytest.approx(end.value(), rel=1e-12)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5", "resnet", "lstm"])
+@pytest.mark.parametrize("name", [slow("gpt2"), slow("t5"), slow("resnet"), "lstm"])
 def test_real_architectures_learn_their_own_loss(name):
     from tests.nn import module_zoo as zoo
 
@@ -247,6 +252,24 @@ def test_a_part_that_the_user_put_in_evaluation_mode_stays_so():
     assert run.network[1].num_batches_tracked == 0
 
 
+def test_a_checkpoint_with_other_parts_in_evaluation_mode_is_refused(tmp_path):
+    module = noisy_network()
+    options = {"epochs": 1, "checkpoint": tmp_path / "run.safetensors"}
+    gnopt.train(module, X, LABELS, "cross_entropy", **options)
+    module[1].eval()
+    with pytest.raises(gnopt.InputError, match="other parts in evaluation mode"):
+        gnopt.train(module, X, LABELS, "cross_entropy", **options)
+
+
+def test_batches_without_a_label_are_no_part_of_the_history():
+    batches = [(X, torch.full_like(LABELS, -100))] * 5 + [(X, LABELS)]
+    module = nn.Linear(4, 3)
+    run = gnopt.train(module, batches, "cross_entropy", epochs=2)
+    start = F.cross_entropy(module(X), LABELS).item()
+    assert [entry.value for entry in run.history[:2]] == pytest.approx([start, start], rel=1e-5)
+    assert run.loss < start
+
+
 def test_a_module_may_write_to_its_inputs():
     batches = [(X[:8].clone(), LABELS[:8])]
     module = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(4, 3))
@@ -280,11 +303,53 @@ def test_bad_data_are_refused(data, y, options, message):
         gnopt.train(noisy_network(), data, y, "cross_entropy", epochs=1, **options)
 
 
-def test_a_checkpoint_of_other_data_is_refused(tmp_path):
-    options = {"epochs": 1, "checkpoint": tmp_path / "run.safetensors"}
-    gnopt.train(noisy_network(), DataLoader(TensorDataset(X, LABELS), 8), "cross_entropy", **options)
-    changed = torch.cat([X[:-1], X[:1]])
+class Pairs(torch.utils.data.Dataset):
+    def __init__(self, inputs, labels):
+        self.inputs = inputs
+        self.labels = labels
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        return self.inputs[index], self.labels[index]
+
+
+HOLDERS = {
+    "arrays": lambda inputs, labels: {"input": inputs, "labels": labels},
+    "tensors": TensorDataset,
+    "loader of tensors": lambda *both: DataLoader(TensorDataset(*both), 20),
+    "data set": Pairs,
+    "loader": lambda *both: DataLoader(Pairs(*both), 5),
+}
+
+
+@pytest.mark.parametrize("form", HOLDERS)
+def test_a_checkpoint_of_data_with_one_other_label_is_refused(form, tmp_path):
+    labels = LABELS.repeat(10)
+    data = HOLDERS[form](X.repeat(10, 1), labels)
+    options = {"epochs": 0.1, "checkpoint": tmp_path / "run.safetensors"}
+    gnopt.train(noisy_network(), data, "cross_entropy", **options)
+    labels[-2] = (labels[-2] + 1) % 3
     with pytest.raises(gnopt.InputError, match="other data"):
-        gnopt.train(
-            noisy_network(), DataLoader(TensorDataset(changed, LABELS), 8), "cross_entropy", **options
-        )
+        gnopt.train(noisy_network(), data, "cross_entropy", **options)
+
+
+@pytest.mark.parametrize("form", ["arrays", "data set", "loader"])
+def test_a_deferred_loss_is_never_that_of_other_data_or_another_module(form):
+    inputs = X.repeat(20, 1)
+    labels = LABELS.repeat(20)
+    module = nn.Linear(4, 3)
+    nn.init.zeros_(module.weight)
+    nn.init.zeros_(module.bias)
+    data = HOLDERS[form](inputs, labels)
+    early, late = (gnopt.train(module, data, "cross_entropy", epochs=0.9, rate=2) for _ in range(2))
+    expected = F.cross_entropy(early.network(inputs), labels).item()
+    nn.init.zeros_(early.network.weight)
+    assert early.loss == pytest.approx(expected, rel=1e-5)
+
+    inputs *= 2
+    with pytest.warns(RuntimeWarning, match="samples have changed") as caught:
+        assert np.isnan(late.loss)
+    assert caught[0].filename == __file__
+    assert torch.equal(pickle.loads(pickle.dumps(late)).network.weight, late.network.weight)

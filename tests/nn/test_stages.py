@@ -39,6 +39,7 @@ def assert_differentiates(net, X, tolerance=1e-10):
     assert gradient @ h == pytest.approx((pairing(wide + h) - pairing(wide - h)) / 2, rel=1e-2, abs=1e-11)
 
 
+@pytest.mark.slow
 @given(
     channels=st.integers(1, 9),
     filters=st.integers(1, 35),
@@ -58,6 +59,26 @@ def test_pooled_convolutions(channels, filters, size, stride, padding, image, bi
     X = np.random.default_rng(0).standard_normal((3, 2, *image)).astype(dtype)
     tolerance = 1e-10 if dtype is np.float64 else 1e-4
     assert_differentiates(net.with_parameters(net.parameters.astype(dtype)), X, tolerance)
+
+
+def test_a_pooled_convolution_breaks_ties_as_pytorch_does(rng):
+    torch = pytest.importorskip("torch")
+    F = torch.nn.functional
+    net = nn.Sequential(
+        nn.Conv2d(2, 5, 1), nn.Conv2d(5, 19, (3, 2), (1, 2), (2, 1)), nn.ReLU(), nn.MaxPool2d(2)
+    )
+    net = net.with_parameters(np.round(8 * net.parameters).astype(np.float32) / 8)  # All sums are exact.
+    X = (rng.random((3, 2, 9, 12)) > 0.9).astype(np.float32)
+    outputs, pull_back = Stages(net, is_on_device=False).linearize(X, net.named_parameters())
+    cotangent = rng.integers(-3, 4, outputs.shape).astype(np.float32)
+
+    tensors = [torch.tensor(value, requires_grad=True) for value in net.named_parameters().values()]
+    hidden = F.conv2d(torch.tensor(X), *tensors[:2])
+    expected = F.max_pool2d(F.conv2d(hidden, *tensors[2:], (1, 2), (2, 1)).relu(), 2)
+    expected.backward(torch.tensor(cotangent))
+    assert_close(outputs, expected.detach().numpy(), 1e-6)
+    gradient = np.concatenate([tensor.grad.numpy() for tensor in tensors], axis=None)
+    assert_close(net.layout.join(pull_back(cotangent)), gradient, 1e-6)
 
 
 def networks():

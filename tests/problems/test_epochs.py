@@ -1,5 +1,6 @@
 """``train(..., epochs=N)`` for gnopt's networks and for sources."""
 
+import dataclasses
 import math
 import pickle
 import time
@@ -110,6 +111,7 @@ def test_part_of_an_epoch_makes_no_pass_until_the_loss_is_read():
     assert not sizes
     copy = pickle.loads(pickle.dumps(run))
     assert run.loss == copy.loss == pytest.approx(squared(run.network, many, y))
+    assert dataclasses.replace(run, message="").loss == run.loss
     assert sum(sizes) == len(many)
 
 
@@ -210,6 +212,7 @@ def test_a_run_that_stops_at_every_chance_ends_the_same(dtype, tmp_path):
     assert run.loss == whole.loss
 
 
+@pytest.mark.slow
 def test_a_killed_run_ends_the_same(tmp_path):
     path = tmp_path / "run"
     process = launch.start(killed_run.__file__, path)

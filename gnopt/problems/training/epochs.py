@@ -1,11 +1,13 @@
 """A run in epochs from its start to its result: mini-batch steps, any full steps after them, the verdict."""
 
 import math
+import warnings
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 from gnopt.backend import to_host
-from gnopt.errors import ConvergenceError
+from gnopt.errors import ConvergenceError, InputError
 from gnopt.models import is_module
 from gnopt.optimize.levenberg_marquardt import State, Status
 from gnopt.problems.supervised import Supervised
@@ -18,6 +20,9 @@ from gnopt.problems.training.source_learner import SourceLearner
 
 _CLEAR_DECREASE = 1 / 3
 """A run that removes this share of its first batches' loss has improved, beyond the noise of a batch."""
+
+_READER = 4
+"""The stack level of the user's line that reads a deferred loss, beyond the cached property's two."""
 
 
 class _Ending(NamedTuple):
@@ -39,8 +44,25 @@ def train_by_epochs(request: Request) -> Run:
     best_network = network if request.validation is None else journal.best_model()
     if loss is None:
         run = Run(network, math.nan, status, message, best_network, journal.history)
-        return RunWithDeferredLoss(run, loop.objective)
+        return RunWithDeferredLoss.like(run, _deferred_objective(learner, loop))
     return Run(network, loss, status, message, best_network, journal.history)
+
+
+def _deferred_objective(learner: Learner, loop: Loop) -> Callable[[], float]:
+    """Return the function for the last pass. It does not raise, or the run could not be shown or pickled."""
+    at_end = learner.spot_check()
+
+    def objective() -> float:
+        try:
+            if at_end is not None and learner.spot_check() != at_end:
+                raise InputError("the samples have changed since the run")
+            return loop.objective()
+        except (InputError, OSError) as error:
+            message = f"the run's loss is NaN, since it is computed when it is first read, and {error}"
+            warnings.warn(message, RuntimeWarning, stacklevel=_READER)
+            return math.nan
+
+    return objective
 
 
 def _learner_for(request: Request) -> Learner:

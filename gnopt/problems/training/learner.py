@@ -24,11 +24,11 @@ class Learner(ABC):
     """Whether ``gradients`` runs on gnopt's threads. BLAS's would spin beside them, and must not wake."""
 
     @abstractmethod
-    def gradients(self, step: int) -> tuple[float, list[Any]]:
+    def gradients(self, step: int) -> tuple[float | None, list[Any]]:
         """Return the mean loss on a mini-batch of all ranks, and its gradient in each of the parameters.
 
         ``step`` counts from 0 through all epochs. It rises by one with each call, and a resumed run starts
-        at any. A gradient is None if it is zero.
+        at any. A gradient is None if it is zero, and the loss is None if no target of the batch counts.
         """
 
     @abstractmethod
@@ -57,6 +57,10 @@ class Learner(ABC):
 
         It is called before the first step, and only if the user wants a checkpoint.
         """
+
+    def spot_check(self) -> str | None:
+        """Return a quick hash of samples that the user could change unnoticed, if there are such."""
+        return None
 
     def stepping(self) -> AbstractContextManager[None]:
         """Return a context for a stretch of steps, with no callback or checkpoint between them."""

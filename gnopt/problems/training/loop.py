@@ -74,7 +74,7 @@ class Loop:
             _require_room(learner, request)
         self._descent = Descent(learner.parameters, self._steps, rate=request.rate, comm=request.comm)
         self._sound_buffers = journal.start.buffers
-        self._first_batch: tuple[float, list[Any]] | None = None
+        self._first_batch: tuple[float | None, list[Any]] | None = None
         self.progress = Progress()
         saved = journal.resume()
         if saved is not None:
@@ -142,7 +142,7 @@ class Loop:
 
     # One step
 
-    def _batch_objective(self) -> tuple[float, list[Any]]:
+    def _batch_objective(self) -> tuple[float | None, list[Any]]:
         """Return the next batch's loss and gradients, with the weight decay's terms."""
         if self._first_batch is not None:
             first_batch = self._first_batch
@@ -151,15 +151,15 @@ class Loop:
         with np.errstate(all="ignore"):  # The optimiser undoes whatever overflows.
             loss, gradients = self._learner.gradients(self.progress.step)
             decay = self._request.weight_decay
-            if not decay:
-                return float(loss), gradients
+            if loss is None or not decay:
+                return loss, gradients
             with_decay = []
             for parameter, gradient in zip(self._learner.parameters, gradients, strict=True):
                 term = decay * parameter
                 if gradient is not None:
                     term += gradient
                 with_decay.append(term)
-            return float(loss) + self._decay_term(), with_decay
+            return loss + self._decay_term(), with_decay
 
     def _decay_term(self) -> float:
         """Return ½·weight_decay·‖θ‖², with rank 0's rounding."""
@@ -171,9 +171,9 @@ class Loop:
             term = decay / 2 * sum(vector @ vector for vector in vectors)
         return self._request.comm.decide(float(term))
 
-    def _step(self, loss: float, gradients: list[Any]) -> None:
+    def _step(self, loss: float | None, gradients: list[Any]) -> None:
         progress = self.progress
-        if progress.step < _EARLY_STEPS:
+        if loss is not None and progress.step < _EARLY_STEPS:
             progress.early_loss = min(progress.early_loss, loss)
         sound_steps = self._descent.sound_steps
         is_sound = False
@@ -189,8 +189,9 @@ class Loop:
             progress.loss_sum = 0.0
             progress.loss_count = 0
             return
-        progress.loss_sum += loss
-        progress.loss_count += 1
+        if loss is not None:
+            progress.loss_sum += loss
+            progress.loss_count += 1
         if self._descent.sound_steps != sound_steps:
             self._sound_buffers = self._learner.buffers()
 
@@ -203,6 +204,9 @@ class Loop:
         """The first batch's loss stands for the start's, which would take a whole pass."""
         self._first_batch = self._batch_objective()
         loss, _ = self._first_batch
+        if not loss:  # The batch has no target that counts, or none with a weight.
+            with self._journal.start.lent_to(self._learner):
+                loss = self.objective()
         if not math.isfinite(loss):
             raise InputError("the loss or its gradient is not finite at the network's parameters")
         self._journal.history.append(Iteration(0, loss, slope=0.0, damping=0.0, rejected=0, seconds=0.0))

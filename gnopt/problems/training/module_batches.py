@@ -12,7 +12,8 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -40,6 +41,7 @@ from gnopt.sources.pytorch.samples.data import (
 )
 from gnopt.sources.pytorch.samples.items import ItemReader, Signature
 from gnopt.storage import array_digest
+from gnopt.tensors import as_array
 
 _CHECKED_BYTES = 1 << 21
 """Arrays are checked and hashed in pieces of this size, which stay in the cache."""
@@ -47,8 +49,17 @@ _CHECKED_BYTES = 1 << 21
 _GLIMPSED_SAMPLES = 64
 """So many samples, evenly spaced, tell one rank's data from another's."""
 
+_SPOT_CHECKED_SAMPLES = 1024
+"""Reading so many takes about as long as a few steps."""
+
+_SURVEYED_SAMPLES = 1 << 17
+_SURVEYED_BYTES = 1 << 28
+"""A checkpoint's hash of a data set ends at either limit, so that a huge one does not delay every start."""
+
 MiniBatch = list[Batch]
 """This rank's part of a mini-batch, in a piece for each shape of sample. It may have none."""
+
+Survey = Generator[MiniBatch, None, None]
 
 
 class Feed(ABC):
@@ -80,13 +91,33 @@ class Feed(ABC):
     @abstractmethod
     def _glimpse(self) -> MiniBatch: ...
 
+    @abstractmethod
+    def _survey(self) -> Survey:
+        """Yield all of this rank's samples, with the same random draws each time."""
+
     def identity(self) -> str:
-        """Return a hash of this rank's data, or of as much of them as is cheap to read."""
-        digest = _digest(self._glimpse())
-        if digest != _digest(self._glimpse()):  # They draw from a generator that cannot be seeded.
-            digest = ""
+        """Return a hash of this rank's data, or of a large part of them if they are huge."""
+        digest = "" if self.spot_check() is None else self._survey_digest(_SURVEYED_SAMPLES)
         extras = [array_digest(array) for array in (self._targets, self._weights) if array is not None]
         return repr((self.count, digest, extras))
+
+    def spot_check(self) -> str | None:
+        """Return a quick hash of some samples, or None if they draw from a generator that has no seed."""
+        digest = self._survey_digest(_SPOT_CHECKED_SAMPLES)
+        return digest if digest == self._survey_digest(_SPOT_CHECKED_SAMPLES) else None
+
+    def _survey_digest(self, most_samples: int) -> str:
+        digests = []
+        samples = 0
+        size = 0
+        with closing(self._survey()) as batches:
+            for pieces in batches:
+                digests.append(_digest(pieces))
+                samples += sum(map(len, pieces))
+                size += sum(piece.nbytes for piece in pieces)
+                if samples >= most_samples or size >= _SURVEYED_BYTES:
+                    break
+        return hashlib.sha256("".join(digests).encode()).hexdigest()
 
     def _look(self) -> None:
         self.glimpse = self._glimpse()
@@ -143,6 +174,12 @@ class _Indexed(Feed):
         spaced = np.linspace(0, self.count - 1, min(self.count, _GLIMPSED_SAMPLES))
         return self._at(spaced.astype(int), "glimpse")
 
+    def _survey(self) -> Survey:
+        """Each batch is spread over all the samples, so a survey that is cut short still spans them."""
+        spacing = math.ceil(self.count / _GLIMPSED_SAMPLES)
+        for first in range(spacing):
+            yield self._at(np.arange(first, self.count, spacing), "survey", first)
+
     def agree(self, size_for: Callable[[int], int], seed: int) -> None:
         own = range(self.count)
         if self._is_everywhere():
@@ -195,6 +232,9 @@ class _MapStyle(_Indexed):
         self._streams.start(*key)
         return self._collated(self._reader, [self._data_set[index] for index in indices.tolist()], indices)
 
+    def identity(self) -> str:
+        return super().identity() + _tensors_digest(self._data_set)
+
 
 class _Series(Feed):
     """Batches that come in turn: those of a loader or a list, or groups of an iterable data set's samples.
@@ -235,21 +275,25 @@ class _Series(Feed):
             self._expect(samples)
 
     def _glimpse(self) -> MiniBatch:
-        batches = self._own_batches(0)
-        first = [piece.mapped(lambda array: array.copy()) for piece in next(batches, [])]
-        if isinstance(self._series, Iterator):  # It may start again only once it has ended.
-            deque(batches, maxlen=0)
+        with closing(self._survey()) as batches:
+            first = [piece.mapped(lambda array: array.copy()) for piece in next(batches, [])]
         if not first and self.count:
             raise InputError(ONE_SHOT)
         return list(filter(len, first))
 
+    def _survey(self) -> Survey:
+        batches = self._own_batches(0)
+        try:
+            for pieces in batches:  # noqa: UP028 (``yield from`` would close the pass before its end.)
+                yield pieces
+        finally:
+            if isinstance(self._series, Iterator):  # It may start again only once it has ended.
+                deque(batches, maxlen=0)
+
     def identity(self) -> str:
-        data_set = getattr(self._series, "dataset", None)
-        if isinstance(data_set, TensorDataset):
-            return super().identity() + _digest([self._reader.batch(data_set.tensors)])
         if isinstance(self._series, list | tuple):
             return _digest(itertools.chain.from_iterable(self._own_batches(0)))
-        return super().identity()
+        return super().identity() + _tensors_digest(getattr(self._series, "dataset", None))
 
     def agree(self, size_for: Callable[[int], int], seed: int) -> None:
         has_sampler = any(self._ranks.gather(self._sampler is not None))
@@ -335,6 +379,13 @@ def _are_alike_tuples(samples: list[Any]) -> bool:
         return False
     forms = {tuple(map(form, sample)) for sample in samples}
     return len(forms) == 1 and None not in forms.pop()
+
+
+def _tensors_digest(data_set: Any) -> str:
+    """Return a hash of all the samples of a ``TensorDataset``, which are quick to read however many."""
+    if not isinstance(data_set, TensorDataset):
+        return ""
+    return "".join(array_digest(as_array(tensor)) for tensor in data_set.tensors)
 
 
 def _digest(batches: Iterable[Batch]) -> str:

@@ -79,9 +79,7 @@ class ModuleLearner(Learner):
     def _validation_feed(self, X: Any, y: Any) -> Feed:
         try:
             feed, _ = self._feed(X, y, None)
-            self._cut(
-                feed, epochs=math.inf
-            )  # No steps are wanted of these, so their batches are the largest.
+            self._cut(feed, epochs=math.inf)  # These take no steps, so their batches are the largest.
             with self._ranks.together(), self._trainee.evaluating(), torch.no_grad():
                 if feed.example is not None:  # A fault should not wait for the end of the first epoch.
                     self._trainee.sum_and_count(feed.example, is_spare=False)
@@ -94,13 +92,13 @@ class ModuleLearner(Learner):
     def stepping(self) -> AbstractContextManager[None]:
         return self._streams.borrowed()
 
-    def gradients(self, step: int) -> tuple[float, list[Any]]:
+    def gradients(self, step: int) -> tuple[float | None, list[Any]]:
         with self._streams.borrowed(), recording():
             if self._ranks.size > 1:
                 return self._gradients_of_all_ranks(step)
             total, count = self._forward(step)
             if not count:
-                return 0.0, [None] * len(self.parameters)
+                return None, [None] * len(self.parameters)
             loss = total * self._scale(count)
             _backward(loss)
         return loss.item(), self._trainee.take_gradients()
@@ -134,7 +132,7 @@ class ModuleLearner(Learner):
             return 1 / count
         return self.steps_per_epoch
 
-    def _gradients_of_all_ranks(self, step: int) -> tuple[float, list[Any]]:
+    def _gradients_of_all_ranks(self, step: int) -> tuple[float | None, list[Any]]:
         """One message holds the sum, the count, the gradients and count × each buffer's change."""
         dtype = self._trainee.dtype
         before = [buffer.clone() for buffer in self._averaged_buffers()]
@@ -166,7 +164,7 @@ class ModuleLearner(Learner):
             if not old.is_floating_point():
                 change = change.round()
             buffer.detach().copy_(old + change.to(old.dtype))
-        return total * scale, gradients
+        return total * scale if count else None, gradients
 
     def _averaged_buffer_names(self) -> list[str]:
         """Masks, of booleans or infinities, have no mean. A cache, which may grow, is not in the state."""
@@ -231,6 +229,7 @@ class ModuleLearner(Learner):
         trainee = self._trainee
         origin = {
             "architecture": architecture_digest(trainee.module),
+            "parts in evaluation mode": repr(trainee.parts_in_evaluation_mode()),
             "starting weights": array_digest(self.flat_parameters()),
             "loss": self._ranks.decide(trainee.loss.identity()),
             "data": self._identity(self._training),
@@ -240,6 +239,10 @@ class ModuleLearner(Learner):
         return ModuleCheckpoint(
             path, origin | settings, trainee.layout, frozen_digest(trainee.module, stored)
         )
+
+    def spot_check(self) -> str | None:
+        with self._streams.borrowed():
+            return self._training.spot_check()
 
     def _identity(self, feed: Feed) -> str:
         """Data that all ranks are given have the same identity on any number of them."""

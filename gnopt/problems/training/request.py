@@ -69,9 +69,13 @@ class Run:
 class RunWithDeferredLoss(Run):
     """A run whose ``loss`` is computed when it is first read. Until then it holds on to the samples."""
 
-    def __init__(self, run: Run, objective: Callable[[], float]) -> None:
-        vars(self).update(vars(run), _objective=objective)
-        del vars(self)["loss"]
+    @classmethod
+    def like(cls, run: Run, objective: Callable[[], float]) -> Run:
+        """Return the run with ``objective()`` in place of its loss."""
+        deferred = cls(**vars(run))
+        vars(deferred)["_objective"] = objective
+        del vars(deferred)["loss"]
+        return deferred
 
     @cached_property
     def loss(self) -> float:

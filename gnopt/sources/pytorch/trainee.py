@@ -68,6 +68,9 @@ class Trainee:
         if len(samples):
             self.loss.checked_targets(samples.targets, (len(samples), *self._output_shape))
 
+    def parts_in_evaluation_mode(self) -> list[str]:
+        return [name for name, part in self.module.named_modules() if not part.training]
+
     def snapshot(self) -> Any:
         """Return a copy of the module, in evaluation mode."""
         return self._copy(self.module, self.trainable).eval()
