@@ -123,6 +123,18 @@ def test_labels_that_are_left_out_do_not_count():
     assert run.loss == pytest.approx(kept.loss, rel=1e-5)
 
 
+def test_first_batches_of_little_weight_do_not_hold_the_run_back():
+    inputs = np.random.default_rng(2).standard_normal((800, 3))
+    y = np.sin(inputs[:, :2])
+    batches = MiniBatches(len(inputs), 8, 0, Communicator())
+    weights = np.ones(len(inputs))
+    for step in range(4):
+        weights[batches.at(step)[0]] = 0.2
+    options = {"epochs": 1, "batch_size": 8}
+    even = gnopt.train(NET, inputs, y, **options)
+    assert gnopt.train(NET, inputs, y, sample_weights=weights, **options).loss < 2 * even.loss
+
+
 def test_threads_and_parts_give_the_whole_batch_gradient(monkeypatch):
     objective = gnopt.gauss_newton(CNN, IMAGES, "cross_entropy", y=LABELS).objective
     gradient = batch_gradient.BatchGradient(objective, CNN.parameters, 40)

@@ -193,8 +193,7 @@ def entrywise_settings(mean_weight: float, square_weight: float, damping: float,
 def noise_cap(noise: float, trend: Trend) -> float:
     """Return the factor, at most 1, on step sizes whose Ση√v is ``noise``."""
     size = trend.loss_size()
-    gained = max(trend.starting_loss - trend.loss - trend.jitter, 0)
-    allowed = NOISE_PER_LOSS * min(size, gained + UNEARNED * size)
+    allowed = NOISE_PER_LOSS * min(size, trend.sure_gain() + UNEARNED * size)
     if 0 < allowed < noise:
         return allowed / noise
     return 1.0

@@ -25,6 +25,7 @@ class Trend:
     """``age`` counts the steps in the means. A mean gives a new term the weight 1/min(age, its memory).
 
     ``norm`` is the gradients' root mean square, and ``jitter`` the loss's mean change from step to step.
+    ``starting_loss`` is the mean of the first ``starting_batches``.
     """
 
     age: int = 0
@@ -33,6 +34,7 @@ class Trend:
     starting_norm: float = 0.0
     loss: float = 0.0
     starting_loss: float = 0.0
+    starting_batches: int = _STARTING_STEPS
     last_loss: float = 0.0
     jitter: float = 0.0
     is_signed: bool = False
@@ -47,6 +49,14 @@ class Trend:
         if self.is_signed:
             return max(abs(self.loss), _LOSS_PER_JITTER * self.jitter)
         return self.loss
+
+    def sure_gain(self) -> float:
+        """Return how far the loss has fallen, beyond what the batches' noise could explain."""
+        return max(self._at_least(self.starting_loss, self.starting_batches) - self.loss, 0)
+
+    def _at_least(self, mean: float, batches: int) -> float:
+        """Return a mean of so many batches' losses, less about two standard errors."""
+        return mean - 2 * self.jitter / math.sqrt(batches)
 
     def add(self, norm: float, loss: float | None) -> None:
         """Take in one batch's gradient norm and loss."""
@@ -72,3 +82,10 @@ class Trend:
         if self.count <= _STARTING_STEPS:
             self.starting_norm = self.norm
             self.starting_loss = self.loss
+        elif self.count <= MEMORY and self._tells_more_of_start():
+            self.starting_loss = self.loss
+            self.starting_batches = self.age
+
+    def _tells_more_of_start(self) -> bool:
+        """With uneven weights or few labels, the first batches may be so low that no gain would ever show."""
+        return self._at_least(self.loss, self.age) > self._at_least(self.starting_loss, self.starting_batches)
