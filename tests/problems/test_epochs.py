@@ -135,6 +135,15 @@ def test_first_batches_of_little_weight_do_not_hold_the_run_back():
     assert gnopt.train(NET, inputs, y, sample_weights=weights, **options).loss < 2 * even.loss
 
 
+def test_a_batch_in_which_nothing_counts_moves_nothing():
+    weights = np.ones(len(X))
+    weights[MiniBatches(len(X), 45, 0, Communicator()).at(1)[0]] = 0
+    options = {"epochs": 1, "batch_size": 45, "sample_weights": weights}
+    after_one_step = gnopt.train(NET, X, Y, interrupt=lambda: True, **options).network
+    assert not np.array_equal(after_one_step.parameters, NET.parameters)
+    assert np.array_equal(gnopt.train(NET, X, Y, **options).network.parameters, after_one_step.parameters)
+
+
 def test_threads_and_parts_give_the_whole_batch_gradient(monkeypatch):
     objective = gnopt.gauss_newton(CNN, IMAGES, "cross_entropy", y=LABELS).objective
     gradient = batch_gradient.BatchGradient(objective, CNN.parameters, 40)

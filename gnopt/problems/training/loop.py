@@ -179,7 +179,7 @@ class Loop:
         is_sound = False
         try:
             with np.errstate(all="ignore"), self._blas_limit():
-                is_sound = self._descent.step(gradients, loss)
+                is_sound = self._descend(loss, gradients)
         finally:
             if not is_sound:  # The optimiser has put the parameters back, even if it then gave up.
                 self._learner.load_buffers(self._sound_buffers)
@@ -194,6 +194,12 @@ class Loop:
             progress.loss_count += 1
         if self._descent.sound_steps != sound_steps:
             self._sound_buffers = self._learner.buffers()
+
+    def _descend(self, loss: float | None, gradients: list[Any]) -> bool:
+        """A batch in which nothing counts only passes time. As a loss of zero, it would look like noise."""
+        if loss == 0 and not any(gradient is not None and gradient.any() for gradient in gradients):
+            return self._descent.step([None] * len(gradients), None)
+        return self._descent.step(gradients, loss)
 
     def _blas_limit(self) -> AbstractContextManager[object]:
         return serial_blas() if self._learner.has_own_threads else nullcontext()
