@@ -121,9 +121,9 @@ class Communicator:
         """Return the sum of the ranks' arrays. Unless ``copy``, it may take the place of this rank's."""
         return self._in_pieces(array, lambda piece: self._comm.Allreduce(mpi().IN_PLACE, piece), copy)
 
-    def broadcast(self, array: Array, root: int = 0) -> Array:
-        """Return the root's array. The other ranks pass one of the same shape and dtype."""
-        return self._in_pieces(array, lambda piece: self._comm.Bcast(piece, root))
+    def broadcast(self, array: Array, root: int = 0, copy: bool = True) -> Array:
+        """Return the root's array. The others pass one of its shape and dtype. ``copy`` is as in ``sum``."""
+        return self._in_pieces(array, lambda piece: self._comm.Bcast(piece, root), copy)
 
     def join_of(self, own_rows: Callable[[], Array]) -> Array:
         """Return ``join(own_rows())``, for a function that does not communicate."""

@@ -282,7 +282,7 @@ class Descent:
         """Bring the caller's parameters up to date, and make them rank 0's."""
         if self._comm.size > 1:
             for weight in self._weights:
-                weight[...] = self._arrays.adopt(self._comm.broadcast(as_array(weight)))
+                weight[...] = self._arrays.adopt(self._comm.broadcast(as_array(weight), copy=False))
         for index, copy in self._copies.items():
             self._parameters[index][...] = copy
 

@@ -57,9 +57,12 @@ LEAST_DAMPING = 1e-12
 LARGEST_RATIO = 2.0
 """m/√v stays below this by itself, except just after a basis has turned under the mean squares."""
 
-SHRINKAGE = 1.0
-"""Over an uncapped run, the weights' distance from their start is multiplied by exp(−SHRINKAGE). That took
-an MLP's test loss from about 0.32 to 0.29."""
+SHRINKAGE = (1.0, 4.0)
+"""Over an uncapped run, the weights' distance from their start is multiplied by exp(−s), for s in this range.
+After 2,000 steps an MLP's test loss was 0.4 with 1 and 0.29 with 4, and 10 was no more accurate."""
+
+STEPS_PER_SHRINKAGE = 500
+"""A longer run overfits more, so s grows by 1 with so many steps."""
 
 STEADY = 10.0
 """Noise alone gives m²/v about half the weight of a step in m. At so many times that weight, a coordinate
@@ -158,8 +161,10 @@ class Schedule:
         """Return the pull towards the starting weights, over the step's fraction of the peak rate."""
         if not self.has_end:
             return 0.0
+        least, most = SHRINKAGE
+        total = min(max(self.steps / STEPS_PER_SHRINKAGE, least), most)
         # The pull goes as the factor squared, whose mean is 1/3. By fading early it leaves no bias.
-        return 3 * SHRINKAGE * self.factor(step) / self.steps
+        return 3 * total * self.factor(step) / self.steps
 
     def memories(self) -> tuple[float, float]:
         """Return how many steps the mean and the mean square span."""
