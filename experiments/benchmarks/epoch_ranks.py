@@ -1,11 +1,11 @@
-"""Training in epochs on one rank beside two, with a thread each: the larger CNN, as a network and a module.
+"""Training in epochs on one rank beside two, with a thread each: the larger CNN of races.py.
 
-python epoch_ranks.py [SAMPLES]
+python epoch_ranks.py [FORM ...]
 
-A time is that of the whole call of ``train``, for one epoch on Fashion-MNIST, and the median of three.
+A form is "network" or "module". A time is that of the whole call of ``train``, and the median of three.
 """
 
-import gzip
+import json
 import os
 import statistics
 import subprocess
@@ -13,74 +13,50 @@ import sys
 import time
 from pathlib import Path
 
-import numpy as np
-
 import gnopt
 
-FOLDER = Path("/usr/share/datasets/fashion-mnist")
-SAMPLES = 12_800
-BATCH_SIZE = 128
+SAMPLES = 7_680
+BATCH_SIZES = (128, 256)
 ROUNDS = 3
 
 
-def images(count):
-    with gzip.open(FOLDER / "train-images-idx3-ubyte.gz") as file:
-        pixels = np.frombuffer(file.read(), np.uint8, offset=16).reshape(-1, 1, 28, 28)
-    with gzip.open(FOLDER / "train-labels-idx1-ubyte.gz") as file:
-        labels = np.frombuffer(file.read(), np.uint8, offset=8)
-    return pixels[:count].astype(np.float32) / 255, labels[:count].astype(np.int64)
-
-
-def larger_cnn(nn, dense):
-    return nn.Sequential(
-        *[nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)],
-        *[nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)],
-        *[nn.Flatten(), dense(64 * 7 * 7, 128), nn.ReLU(), dense(128, 10)],
-    )
-
-
-def model_of(form):
-    if form == "network":
-        net = larger_cnn(gnopt.nn, gnopt.nn.Dense)
-        return net.with_parameters(net.parameters.astype(np.float32))
-    import torch
-
-    torch.manual_seed(0)
-    return larger_cnn(torch.nn, torch.nn.Linear)
-
-
-def on_this_rank(form, samples):
+def on_this_rank(form):
+    """Print the seconds of one epoch at each batch size."""
     from mpi4py.MPI import COMM_WORLD as comm
+    from race_problems import PROBLEMS
 
-    X, y = (np.array_split(array, comm.size)[comm.rank] for array in images(int(samples)))
-    model = model_of(form)
-    options = {"epochs": 1, "batch_size": BATCH_SIZE, "comm": comm}
-    gnopt.train(model, X[:BATCH_SIZE], y[:BATCH_SIZE], "cross_entropy", **options)  # This loads the kernels.
-    comm.Barrier()
-    start = time.perf_counter()
-    gnopt.train(model, X, y, "cross_entropy", **options)
-    seconds = max(comm.allgather(time.perf_counter() - start))
+    problem = PROBLEMS["CNN"]
+    model = problem.network(seed=0) if form == "network" else problem.module(seed=0)
+    X, y = (tensor[comm.rank : SAMPLES : comm.size].numpy().copy() for tensor in problem.data()[:2])
+
+    def seconds_of(samples, batch_size):
+        comm.Barrier()
+        start = time.perf_counter()
+        gnopt.train(model, X[:samples], y[:samples], problem.loss, epochs=1, batch_size=batch_size, comm=comm)
+        return max(comm.allgather(time.perf_counter() - start))
+
+    seconds_of(BATCH_SIZES[0], BATCH_SIZES[0])  # This loads the kernels.
+    medians = [statistics.median(seconds_of(SAMPLES, size) for _ in range(ROUNDS)) for size in BATCH_SIZES]
     if comm.rank == 0:
-        print(seconds)
+        print(json.dumps(medians))
 
 
-def seconds_on(ranks, form, samples):
+def seconds_on(ranks, form):
     mpiexec = Path(sys.executable).with_name("mpiexec")
-    command = [mpiexec, "-n", str(ranks), sys.executable, __file__, "rank", form, str(samples)]
+    command = [mpiexec, "-n", str(ranks), sys.executable, __file__, "rank", form]
     variables = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    return float(subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True).stdout)
+    return json.loads(subprocess.check_output(command, env=variables))
 
 
-def main(samples=SAMPLES):
-    print("| Model | One rank | Two ranks | Speed-up |\n|---|---|---|---|")
-    for form in ("network", "module"):
-        rounds = [(seconds_on(1, form, samples), seconds_on(2, form, samples)) for _ in range(ROUNDS)]
-        one, two = map(statistics.median, zip(*rounds, strict=True))
-        print(f"| {form} | {one:.2f} s | {two:.2f} s | {one / two:.2f}× |", flush=True)
+def main(forms):
+    print("| Model | Batch | One rank | Two ranks | Speed-up |\n|---|---|---|---|---|")
+    for form in forms:
+        for size, one, two in zip(BATCH_SIZES, seconds_on(1, form), seconds_on(2, form), strict=True):
+            print(f"| {form} | {size} | {one:.2f} s | {two:.2f} s | {one / two:.2f}× |", flush=True)
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["rank"]:
-        on_this_rank(*sys.argv[2:])
+        on_this_rank(sys.argv[2])
     else:
-        main(*sys.argv[1:])
+        main(sys.argv[1:] or ["network", "module"])
