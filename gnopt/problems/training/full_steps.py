@@ -10,11 +10,11 @@ from gnopt.checks import require_memory
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.curvature.objective import Objective
 from gnopt.errors import InputError
-from gnopt.models import is_module, make_objective
+from gnopt.models import is_module
 from gnopt.optimize.levenberg_marquardt import Outcome, State, minimize
 from gnopt.problems.saturation import saturation
 from gnopt.problems.supervised import Supervised, SupervisedModel
-from gnopt.problems.training.objectives import checkpoint_of, validation_objective
+from gnopt.problems.training.objectives import checkpoint_of, training_objective, validation_objective
 from gnopt.problems.training.request import INTERRUPTED, Request, Run
 from gnopt.solvers.methods import checked_problem
 
@@ -37,15 +37,7 @@ def train_by_full_steps(request: Request) -> Run:
 
 
 def supervised_problem(request: Request) -> Supervised:
-    objective = make_objective(
-        request.net,
-        request.X,
-        request.y,
-        request.loss,
-        sample_weights=request.sample_weights,
-        comm=request.comm,
-        memory_budget=request.memory_budget,
-    )
+    objective = training_objective(request)
     objective.require_targets("training needs the targets")
     objective.stop_following()  # A callback may well load the latest weights into the user's module.
     if is_module(request.net) and request.memory_budget is None:

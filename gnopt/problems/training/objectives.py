@@ -1,12 +1,27 @@
-"""What both ways of training derive from an objective: its validation loss, and its checkpoint."""
+"""What both ways of training need: the objective, its validation loss, and its checkpoint."""
 
 from pathlib import Path
 from typing import Any
 
 from gnopt.curvature.objective import Objective
 from gnopt.errors import InputError
-from gnopt.models import on_other_samples
+from gnopt.models import make_objective, on_other_samples
 from gnopt.problems.checkpoint import Checkpoint, ModuleCheckpoint, NetworkCheckpoint
+from gnopt.problems.training.request import Request
+
+
+def training_objective(request: Request, **options: Any) -> Objective:
+    """Return the mean loss on the training samples. The ``options`` are those of ``make_objective``."""
+    return make_objective(
+        request.net,
+        request.X,
+        request.y,
+        request.loss,
+        sample_weights=request.sample_weights,
+        comm=request.comm,
+        memory_budget=request.memory_budget,
+        **options,
+    )
 
 
 def validation_objective(training: Objective, validation: tuple[Any, Any] | None) -> Objective | None:

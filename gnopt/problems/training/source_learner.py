@@ -5,13 +5,12 @@ from typing import Any
 
 from gnopt.backend import Array, to_host
 from gnopt.curvature.objective import Objective
-from gnopt.models import make_objective
 from gnopt.optimize.eigenbasis.descent import default_batch_size
 from gnopt.problems.checkpoint import Checkpoint
 from gnopt.problems.training.batch_gradient import BatchGradient
 from gnopt.problems.training.learner import Learner
 from gnopt.problems.training.mini_batches import MiniBatches
-from gnopt.problems.training.objectives import checkpoint_of, validation_objective
+from gnopt.problems.training.objectives import checkpoint_of, training_objective, validation_objective
 from gnopt.problems.training.request import Request
 
 
@@ -19,17 +18,7 @@ class SourceLearner(Learner):
     """``parameters`` are views of one flat vector, on the GPU if the model or the samples are there."""
 
     def __init__(self, request: Request) -> None:
-        self._start = make_objective(
-            request.net,
-            request.X,
-            request.y,
-            request.loss,
-            sample_weights=request.sample_weights,
-            comm=request.comm,
-            memory_budget=request.memory_budget,
-            checks_outputs=False,
-            for_draws=True,
-        )
+        self._start = training_objective(request, checks_outputs=False, for_draws=True)
         self._held_out = validation_objective(self._start, request.validation)
         self._comm = request.comm
         model = self._start.model
