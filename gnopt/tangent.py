@@ -127,7 +127,7 @@ class TangentKernel(Matrix):
         """Write this rank's rows of a block that has so few columns that their rows of J can be held."""
         with self.comm.together():
             own_across = [self._piece(across, places) for places in self._own_places(across)]
-        of_ranks = self.comm.exchange([own_across] * self.comm.size)
+        of_ranks = self.comm.gather_large(own_across)
         all_across = [piece for pieces in of_ranks for piece in pieces]
 
         def fill(left: _Piece) -> None:

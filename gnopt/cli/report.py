@@ -124,6 +124,6 @@ class Report:
             "threads": thread_count(),
             "slurm_job": os.environ.get("SLURM_JOB_ID"),
             "seconds": self._seconds,
-            "bytes_communicated": self.comm.array_bytes,
+            "bytes_communicated": self.comm.traffic.array_bytes,
             "results": self.results,
         }

@@ -38,7 +38,7 @@ class GramMatrix(Matrix):
         self.layout = layout or {}
 
     def _product(self, vectors: Array) -> Array:
-        return self.comm.sum_of(lambda: self.jacobian.gram_product(vectors))
+        return self.comm.sum_of(lambda: self.jacobian.gram_product(vectors), like=vectors)
 
     def _diagonal(self) -> Array:
         return self.comm.sum_of(self.jacobian.gram_diagonal)

@@ -27,7 +27,7 @@ for method in METHODS:
     assert_close(x, np.linalg.solve(dense + 0.1 * np.eye(163), b), 1e-8)
 
 if is_standin:  # Its memory is the host's, so any MPI can play one that is CUDA-aware.
-    gnopt.parallel._is_cuda_aware = lambda: True
+    gnopt.parallel.wire._is_cuda_aware = lambda: True
     xp.standin.downloads.clear()
     total = K.comm.sum(xp.ones(5))
     assert not xp.standin.downloads

@@ -17,9 +17,9 @@ p, v, w = K.shape[0], rng.random(K.shape[0]), sum(widths[:-1]) + sum(widths[1:])
 
 
 def sent(action):
-    before = K.comm.array_bytes
+    before = K.comm.traffic.array_bytes
     action()
-    return K.comm.array_bytes - before
+    return K.comm.traffic.array_bytes - before
 
 
 def band(rows):

@@ -94,4 +94,4 @@ def _rows_of_all_ranks(objective: Objective, gradients: ModelJacobian, samples: 
     with comm.together():
         if len(own_samples):
             own_rows = gradients.rows(own_samples)
-    return Rows.stack([rows for rows in comm.exchange([own_rows] * comm.size) if rows is not None])
+    return Rows.stack([rows for rows in comm.gather_large(own_rows) if rows is not None])
