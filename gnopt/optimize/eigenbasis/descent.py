@@ -26,10 +26,10 @@ from gnopt.errors import FormatError, InputError
 from gnopt.optimize.eigenbasis import guard, pace
 from gnopt.optimize.eigenbasis.arrays import arrays_for, host_copy
 from gnopt.optimize.eigenbasis.blocks import make_blocks
+from gnopt.optimize.eigenbasis.owners import Owners
 from gnopt.optimize.eigenbasis.pace import Stride, default_batch_size
 from gnopt.optimize.eigenbasis.trend import Trend
 from gnopt.parallel import communicator
-from gnopt.tensors import as_array
 
 __all__ = ["Descent", "default_batch_size"]
 
@@ -59,9 +59,11 @@ class Descent:
     """Takes ``steps`` mini-batch steps on NumPy's, CuPy's or PyTorch's arrays, which it updates in place.
 
     A weight has its units along its first axis, and its bias comes next in the list. ``rate`` multiplies the
-    automatic step size, and may be changed between steps. With ``comm``, ``step`` is collective, and all
-    ranks get rank 0's parameters and decisions, so rank 0's ``state`` is the one to save.
-    If ``steps`` is None, the run has no planned end, and its steps do not fall to zero.
+    automatic step size, and may be changed between steps. If ``steps`` is None, the run has no planned end,
+    and its steps do not fall to zero.
+
+    With ``comm``, all ranks pass the same gradients and divide the layers' work (``owners``). ``step`` then
+    makes two MPI calls, and ``state`` is collective too. ``last_loss`` is the latest step's, as on rank 0.
     """
 
     def __init__(
@@ -72,7 +74,7 @@ class Descent:
         if steps is not None:
             self._schedule = pace.Schedule(whole_number(steps, "steps"), has_end=True)
         self.rate = positive_number(rate, "rate")
-        self._comm = communicator(comm)
+        self.last_loss: float | None = None
         self._arrays = arrays = arrays_for(list(parameters))
         self._parameters = [arrays.adopt(parameter) for parameter in parameters]
         # Half precision would round most steps away, so they go to a copy in the working precision.
@@ -84,6 +86,7 @@ class Descent:
         self._weights = [self._copies.get(index, value) for index, value in enumerate(self._parameters)]
         self._starts = [arrays.copy(weight) for weight in self._weights]
         self._blocks = make_blocks(arrays, [tuple(weight.shape) for weight in self._weights])
+        self._owners = Owners([block.size for block in self._blocks], arrays, communicator(comm))
 
         self._clock = _Clock()
         self._trend = Trend()
@@ -123,9 +126,11 @@ class Descent:
             if factor > 0 and gradients[index] is not None
         }
         norm = self._read_measures([gradient for gradient in gradients if gradient is not None])
-        if loss is not None:
-            loss = float(loss)
-        norm, loss = self._comm.decide((norm, loss))
+        if loss is None:
+            (norm,) = self._agree_on(norm)
+        else:
+            norm, loss = self._agree_on(norm, float(loss))
+        self.last_loss = loss
         self._clock.steps_taken += 1
 
         cause = self._divergence(norm, loss)
@@ -150,6 +155,8 @@ class Descent:
     def state(self) -> dict[str, Array]:
         """Return NumPy copies of all that resuming needs to be exact, but for the parameters themselves."""
         self._read_measures([])
+        self._agree_on()
+        self._owners.spread([self._kept_by_owner(position) for position in range(len(self._blocks))])
         state = {name: host_copy(array) for name, array in self._saved_arrays().items()}
         for name, record in self._saved_records().items():
             state[name] = np.array(dataclasses.astuple(record), float)
@@ -213,6 +220,13 @@ class Descent:
         self._unread = {}
         return math.hypot(*numbers)
 
+    def _agree_on(self, *numbers: float) -> list[float]:
+        """Return rank 0's numbers. The same call gives each stride the noise that its owner measured."""
+        agreed = self._owners.agreed_numbers(list(numbers), [stride.noise for stride in self._strides])
+        for stride, noise in zip(self._strides, agreed[len(numbers) :], strict=True):
+            stride.noise = noise
+        return agreed[: len(numbers)]
+
     # Moving
 
     def _move(self, gradients: list[Any], factor: float, moving: dict[int, float], has_loss: bool) -> None:
@@ -236,7 +250,7 @@ class Descent:
         learn = is_early or count % SKETCH_PERIOD == 0
         refresh = count > 1 and (is_early or count % REFRESH_PERIOD == 0)
 
-        for position in active:
+        for position in filter(self._owners.is_own, active):
             block = self._blocks[position]
             stride = self._strides[position]
             # Each divergence also raises the damping, which turns the step towards the plain gradient.
@@ -279,10 +293,8 @@ class Descent:
         self._clock.shrinkage_due = 0.0
 
     def _publish(self) -> None:
-        """Bring the caller's parameters up to date, and make them rank 0's."""
-        if self._comm.size > 1:
-            for weight in self._weights:
-                weight[...] = self._arrays.adopt(self._comm.broadcast(as_array(weight), copy=False))
+        """Bring the caller's parameters up to date, with the steps that other ranks took."""
+        self._owners.spread([[self._weights[index] for index in block.slots] for block in self._blocks])
         for index, copy in self._copies.items():
             self._parameters[index][...] = copy
 
@@ -338,6 +350,13 @@ class Descent:
             for position, block in enumerate(self._blocks)
             for name, array in block.curvature().items()
         }
+
+    def _kept_by_owner(self, position: int) -> list[Array]:
+        """Return the arrays of a block that are out of date on all other ranks."""
+        block = self._blocks[position]
+        curvature = block.curvature()
+        sound = [self._sound_arrays[f"block.{position}.{name}"] for name in curvature]
+        return [block.mean, *curvature.values(), *sound]
 
     def _restorable(self) -> dict[str, Array]:
         return self._curvature() | _numbered("weight", self._weights)

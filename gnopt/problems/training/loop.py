@@ -131,7 +131,7 @@ class Loop:
 
     def objective(self) -> float:
         """Return the true objective of the learner's model, from a pass over all the samples."""
-        return self._learner.mean_loss() + self._decay_term()
+        return self._request.comm.decide(self._learner.mean_loss() + self._decay_term())
 
     def record(self) -> bool:
         """Complete the history's last entry, save the run, and return whether the callback asks to stop."""
@@ -162,19 +162,17 @@ class Loop:
             return loss + self._decay_term(), with_decay
 
     def _decay_term(self) -> float:
-        """Return ½·weight_decay·‖θ‖², with rank 0's rounding."""
+        """Return ½·weight_decay·‖θ‖², which each rank rounds in its own way."""
         decay = self._request.weight_decay
         if not decay:
             return 0.0
         vectors = [parameter.reshape(-1) for parameter in self._learner.parameters]
         with self._blas_limit():
             term = decay / 2 * sum(vector @ vector for vector in vectors)
-        return self._request.comm.decide(float(term))
+        return float(term)
 
     def _step(self, loss: float | None, gradients: list[Any]) -> None:
         progress = self.progress
-        if loss is not None and progress.step < _EARLY_STEPS:
-            progress.early_loss = min(progress.early_loss, loss)
         sound_steps = self._descent.sound_steps
         is_sound = False
         try:
@@ -183,6 +181,10 @@ class Loop:
         finally:
             if not is_sound:  # The optimiser has put the parameters back, even if it then gave up.
                 self._learner.load_buffers(self._sound_buffers)
+        if loss:  # The ranks have agreed on its rounding, in a call that the optimiser makes anyway.
+            loss = self._descent.last_loss
+        if loss is not None and progress.step < _EARLY_STEPS:
+            progress.early_loss = min(progress.early_loss, loss)
         progress.step += 1
         if not is_sound:
             progress.undone += 1
@@ -209,7 +211,7 @@ class Loop:
     def _record_start(self) -> bool:
         """The first batch's loss stands for the start's, which would take a whole pass."""
         self._first_batch = self._batch_objective()
-        loss, _ = self._first_batch
+        loss = self._request.comm.decide(self._first_batch[0])
         if not loss:  # The batch has no target that counts, or none with a weight.
             with self._journal.start.lent_to(self._learner):
                 loss = self.objective()
