@@ -81,8 +81,19 @@ class TangentKernel(Matrix):
         return self.xp.hstack([self._product_with_few(vectors[:, run]) for run in runs])
 
     def _product_with_few(self, vectors: Array) -> Array:
-        in_parameters = self._whole.apply_transpose(vectors[self._own_rows])
-        return self.comm.join_of(lambda: self._whole.own.apply(in_parameters))
+        """Each factor takes one sum over the ranks. In the second, a rank's term is zero in others' rows."""
+        own = self._whole.own
+        shaped_like_result = self.xp.empty((own.shape[1], vectors.shape[1]), self.dtype)
+        in_parameters = self.comm.sum_of(
+            lambda: own.apply_transpose(vectors[self._own_rows]), like=shaped_like_result
+        )
+
+        def own_images() -> Array:
+            images = self.xp.zeros(vectors.shape, self.dtype)
+            images[self._own_rows] = own.apply(in_parameters)
+            return images
+
+        return self.comm.sum_of(own_images, like=vectors)
 
     def _diagonal(self) -> Array:
         return self.comm.join_of(self._own_diagonal)

@@ -110,7 +110,7 @@ class GaussNewton(GramMatrix):
             return super().rough_twin()
         with self.comm.together():
             survives = _survives_float32(self.objective)
-        if not all(self.comm.gather(survives)):
+        if self.comm.anywhere(not survives):
             return None
         return GaussNewton(self.objective.in_float32())
 

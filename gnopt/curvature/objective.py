@@ -152,6 +152,10 @@ class Objective:
         """Return aᵀb for vectors that every rank holds, with rank 0's rounding. Collective."""
         return self.comm.decide(float(a @ b))
 
+    def squared_norms(self, *vectors: Array) -> list[float]:
+        """Return the ``inner_product`` of each vector with itself, in one MPI call."""
+        return self.comm.decide([float(vector @ vector) for vector in vectors])
+
     def target_count(self, is_weighted: bool = True) -> float:
         """Return the number of all samples' outputs: each times its weight, or else those with a weight."""
         weights = self.data.weights()
@@ -238,6 +242,17 @@ class Objective:
             data = self._chosen(self.data, own_indices, weights * self.data.weights()[own_indices])
         return self._on_subset(replace(self.model, is_mean=False), data, len(indices))
 
+    def on_ranks(self, comm: Communicator, own_indices: Indices) -> "Objective":
+        """Return an estimate of the objective from the samples that the ranks of another communicator choose.
+
+        Each gives indices among its own samples, which may repeat but not fall. Collective in ``comm`` only.
+        """
+        count = comm.total(len(own_indices))
+        model = replace(self.model, scale=self.model.scale * self.sample_count / count, is_mean=False)
+        with comm.together():
+            data = self._chosen(self.data, own_indices)
+        return type(self)(model, data, count, comm, self.memory_budget)
+
     def own_indices(self, indices: Indices) -> Indices:
         """Return where this rank has those of the samples, numbered over all ranks, that are its own."""
         own_count = self.data.sample_count
@@ -283,7 +298,7 @@ class Objective:
             return term(self.jacobian.panels[number], self.data[number])
 
         zero = self.model.xp.zeros(shape, self.model.dtype)
-        return self.comm.sum_of(lambda: threaded_sum(numbered_term, range(len(self.data)), zero))
+        return self.comm.sum_of(lambda: threaded_sum(numbered_term, range(len(self.data)), zero), like=zero)
 
 
 def _targets_of(batch: Batch) -> Array:

@@ -48,7 +48,7 @@ def saturation(objective: Objective) -> str | None:
     unscaled features half of them are enough, since the scale put them there, and not the targets.
     """
     own_largest = max((_largest_feature(batch.inputs) for batch in objective.data), default=0.0)
-    largest_feature = max(objective.comm.gather(own_largest))
+    largest_feature = objective.comm.largest(own_largest)
     is_unscaled = largest_feature > _LARGE_FEATURE
 
     for function, is_output, flat_shares in _layers(objective):
@@ -93,7 +93,11 @@ def _layers(objective: Objective) -> list[_Layer]:
         for batch in objective.data if layers else []:
             for count, layer in zip(counts, model.source.activations(model.inputs_of(batch)), strict=True):
                 count += to_host(_IS_FLAT[layer.function](layer.arguments).sum(axis=0))
+    if not layers:
+        return []
+    totals = objective.comm.sum(np.concatenate([count.ravel() for count in counts]))
+    by_layer = np.split(totals, np.cumsum([count.size for count in counts])[:-1])
     return [
-        _Layer(layer.function, layer.is_output, objective.comm.sum(count) / objective.sample_count)
-        for layer, count in zip(layers, counts, strict=True)
+        _Layer(layer.function, layer.is_output, total / objective.sample_count)
+        for layer, total in zip(layers, by_layer, strict=True)
     ]

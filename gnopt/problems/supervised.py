@@ -184,7 +184,8 @@ class SupervisedModel(LocalModel):
     def _is_drowned(self, step: Step) -> bool:
         """Return whether rounding a change of this size moves the value by nearly what the step promises."""
         # A step no longer than θ adds little to the rounding that there is. That spares most the product.
-        if not self._squared_norm(step.velocity) > self._squared_norm(self.x.astype(np.float64)):
+        of_step, of_parameters = self.objective.squared_norms(step.velocity, self.x.astype(np.float64))
+        if not of_step > of_parameters:
             return False
         jitter = self._jitter(step.velocity)
         along_jitter = self.objective.inner_product(jitter, self._K @ jitter)
@@ -217,7 +218,8 @@ class SupervisedModel(LocalModel):
         if P is None or not P.built_by.is_exact:
             return velocity
         acceleration = -P.solve(self._K.objective.second_order_term(velocity))
-        is_tame = self._squared_norm(acceleration) <= self._squared_norm(velocity)
+        of_acceleration, of_velocity = self.objective.squared_norms(acceleration, velocity)
+        is_tame = of_acceleration <= of_velocity
         return velocity + acceleration / 2 if is_tame else velocity
 
     def moved(self, step: Array) -> Array:

@@ -60,7 +60,7 @@ def descend(
     def should_stop(state: State) -> bool:
         nonlocal is_interrupted
         callback_stops = observe(state)
-        is_interrupted = request.is_interrupted()
+        is_interrupted = request.comm.anywhere(request.is_interrupted_here())
         return callback_stops or is_interrupted
 
     with np.errstate(all="ignore"):

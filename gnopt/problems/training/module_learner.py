@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from gnopt.backend import Array, to_host
@@ -149,11 +150,14 @@ class ModuleLearner(Learner):
                 parts.append(count * (buffer.detach() - old))
             return as_array(torch.cat([part.to(dtype).reshape(-1) for part in parts]))
 
-        message = shared_tensor(self._ranks.sum_of(own_message))
-        header, rest = message.tensor_split([2 + len(self.parameters)])
+        header_size = 2 + len(self.parameters)
+        sizes = [tensor.numel() for tensor in (*self.parameters, *before)]
+        blank = self.parameters[0].new_empty(header_size + sum(sizes), dtype=dtype)
+        message = shared_tensor(self._ranks.sum_of(own_message, like=as_array(blank)))
+        header, rest = message.tensor_split([header_size])
         total, count, *uses = header.tolist()
         scale = self._scale(count) if count else 0.0
-        pieces = rest.split([tensor.numel() for tensor in (*self.parameters, *before)])
+        pieces = rest.split(sizes)
 
         gradients = []
         for parameter, piece, is_used in zip(self.parameters, pieces, uses, strict=False):
@@ -200,8 +204,7 @@ class ModuleLearner(Learner):
                 value, counted = self._sum_and_count(pieces, feed)
                 total += float(value)
                 count += counted
-        total = self._ranks.total(total)
-        count = self._ranks.total(count)
+        total, count = self._ranks.sum(np.array([total, count])).tolist()
         if not count:
             raise InputError("no target counts: every label is left out, or has a weight of 0")
         return total / count if self._trainee.loss.is_averaged else total

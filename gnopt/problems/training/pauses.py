@@ -2,6 +2,8 @@
 
 import time
 
+import numpy as np
+
 from gnopt.problems.training.request import Request
 
 CHECKPOINT_SECONDS = 60.0
@@ -12,7 +14,7 @@ POLL_SECONDS = 0.5
 
 
 class Pauses:
-    """The ranks' clocks differ, so they count steps to the next poll, at which rank 0's clock decides."""
+    """The ranks' clocks differ, so they count steps to the next poll, at which their mean decides."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
@@ -31,7 +33,9 @@ class Pauses:
         if self._steps_left:
             return False
         now = time.monotonic()
-        since_poll, since_write = self._request.comm.decide((now - self._polled_at, now - self._written_at))
+        comm = self._request.comm
+        own = np.array([now - self._polled_at, now - self._written_at, self._request.is_interrupted_here()])
+        since_poll, since_write, interrupted_share = (comm.sum(own) / comm.size).tolist()
         if since_poll < POLL_SECONDS:
             self._steps_between *= 2
         else:
@@ -39,5 +43,5 @@ class Pauses:
         self._steps_left = self._steps_between
         self._polled_at = now
 
-        self.is_interrupted = self._request.is_interrupted()
+        self.is_interrupted = interrupted_share > 0
         return self.is_interrupted or since_write >= CHECKPOINT_SECONDS

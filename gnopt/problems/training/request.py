@@ -41,13 +41,13 @@ class Request:
     memory_budget: int | None
     seed: int
 
-    def is_interrupted(self) -> bool:
-        """Return whether ``interrupt`` asks for a stop on any rank. Collective."""
-        return any(self.comm.gather(self.interrupt is not None and bool(self.interrupt())))
+    def is_interrupted_here(self) -> bool:
+        """Return whether ``interrupt`` asks for a stop on this rank."""
+        return self.interrupt is not None and bool(self.interrupt())
 
     def callback_stops(self, model: Callable[[], Any], entry: Iteration) -> bool:
         """Show ``model()`` to the callback, and return whether that asks to stop on any rank. Collective."""
-        return any(self.comm.gather(self.callback is not None and bool(self.callback(model(), entry))))
+        return self.comm.anywhere(self.callback is not None and bool(self.callback(model(), entry)))
 
 
 @dataclass(frozen=True, eq=False)

@@ -45,7 +45,7 @@ class SourceLearner(Learner):
         def own_terms() -> Array:
             return self._xp.concatenate([term.ravel() for term in self._gradient(indices, scale)])
 
-        totals = self._comm.sum_of(own_terms)
+        totals = self._comm.sum_of(own_terms, like=self._xp.empty(len(self._flat) + 1, self._flat.dtype))
         return float(totals[-1]), list(self._gradient.layout.split(totals[:-1]).values())
 
     def mean_loss(self) -> float:

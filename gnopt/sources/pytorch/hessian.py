@@ -84,7 +84,7 @@ class ModuleHessian(Matrix):
                 del graph  # Unless it is kept, it goes before the next is made.
             return rows.T
 
-        return self.comm.sum_of(own_term)
+        return self.comm.sum_of(own_term, like=vectors)
 
     def _graph(self, number: int, panel: ModulePanel) -> "_GradientGraph":
         if number in self._kept:

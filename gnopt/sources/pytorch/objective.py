@@ -51,13 +51,14 @@ class ModuleObjective(Objective):
 
     @limited_by("memory_budget")
     def _sum_over_samples(self, term: Callable[[Panel, Batch], Array], shape: tuple[int, ...]) -> Array:
+        total = self.model.xp.zeros(shape, self.model.dtype)
+
         def own_sum() -> Array:
-            total = self.model.xp.zeros(shape, self.model.dtype)
             for panel, batch in zip(self.jacobian.current_panels(), self.data, strict=True):
-                total += term(panel, batch)
+                total[...] += term(panel, batch)
             return total
 
-        return self.comm.sum_of(own_sum)
+        return self.comm.sum_of(own_sum, like=total)
 
 
 def module_objective(
