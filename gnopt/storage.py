@@ -104,16 +104,45 @@ def is_present(path: Path) -> bool:
     """Whether the path exists, even if another node has only just made it.
 
     NFS remembers a failed look-up for up to a minute, unless the client sees that the folder has changed.
-    Opening the folder makes it ask the server.
     """
     if path.exists():
         return True
     folder = path.absolute().parent
     if not is_present(folder):
         return False
+    refresh(folder)
+    return path.exists()
+
+
+def refresh(folder: Path) -> None:
+    """Make an NFS client ask the server whether the folder has changed, as it does on opening one."""
     with suppress(OSError), os.scandir(folder) as entries:
         next(entries, None)
-    return path.exists()
+
+
+@contextmanager
+def created_folder(folder: Path) -> Iterator[None]:
+    """Make the folder, with its parents. If the block fails, the new ones go again where they are empty."""
+    new_folders = [path for path in (folder, *folder.parents) if not is_present(path)]
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    except BaseException:
+        with suppress(OSError):
+            for path in new_folders:
+                path.rmdir()
+        raise
+
+
+@contextmanager
+def scratch_file(path: Path) -> Iterator[None]:
+    """Keep an empty file at this new path for as long as the block runs. An error names its folder."""
+    with _naming_in_errors(path.parent):
+        path.touch(exist_ok=False)
+    try:
+        yield
+    finally:
+        path.unlink(missing_ok=True)
 
 
 def sync_folder(folder: PathLike) -> None:

@@ -17,7 +17,7 @@ from gnopt.models import data_and_targets, gauss_newton
 from gnopt.nn.preparation import Preparation
 from gnopt.nn.saved import network_bytes
 from gnopt.parallel import Communicator
-from gnopt.storage import is_present
+from gnopt.sharing import require_same_files
 from gnopt.tables.samples import Samples
 
 
@@ -101,9 +101,9 @@ def load(experiment: Experiment, comm: Communicator, xp: Any, is_trained: bool =
 
     ``is_trained`` says that ``model.weights`` are not the user's choice, but what gnopt train has left.
     """
+    if experiment.model.weights is not None:
+        require_same_files([experiment.model.weights], comm, "weights")
     with comm.together():
-        if experiment.model.weights is not None:
-            is_present(experiment.model.weights)  # Another node may have only just written the file.
         table = training_samples(experiment)
     if table is not None:
         return _loaded_for_table(experiment, table, comm, xp)

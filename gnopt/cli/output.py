@@ -5,8 +5,8 @@ newest model are moved to a subfolder, and are never deleted.
 """
 
 import os
-from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Collection
+from contextlib import AbstractContextManager, ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -37,11 +37,12 @@ _RESULTS = {
     "jacobian": [],  # Its settings say where they are.
     "solve": ["solution.npy", "right_hand_side.npy", "convergence.png", APPROXIMATION],
     "spectrum": ["eigenvalues.png", "density.png", "density.npz", "approximations.png", APPROXIMATIONS],
+    "scaling": ["scaling.png", "scaling.csv"],
     "demo": ["solution.npy", "convergence.png"],
 }
 """The files that each command may leave, besides its record."""
 
-_USERS_OF_THE_MODEL = ("jacobian", "solve", "spectrum", "predict", "influence")
+_USERS_OF_THE_MODEL = ("jacobian", "solve", "spectrum", "scaling", "predict", "influence")
 """The commands whose results a new model supersedes."""
 
 Record = dict[str, Any]
@@ -61,20 +62,11 @@ class OutputFolder:
                 f"the output cannot go to {self.path}: {existing} is not a folder that can be written"
             )
 
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        """Keep a second run of this command out. Folders that are made for it go again if they stay empty."""
+    def held(self) -> AbstractContextManager[object]:
+        """Keep a second run of this command out of the folder, which must exist."""
         if self.command == "demo" and self.record("solve"):
             raise InputError(f"{self.path} holds the results of gnopt solve; choose another --output")
-        made = [folder for folder in (self.path, *self.path.parents) if not is_present(folder)]
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            with self._lock(self.command):
-                yield
-        finally:
-            with suppress(OSError):
-                for folder in made:
-                    folder.rmdir()
+        return self._lock(self.command)
 
     def record(self, command: str) -> Record | None:
         """The record that goes with a command's results, if it has any here."""

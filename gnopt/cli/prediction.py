@@ -16,6 +16,7 @@ from gnopt.cli.remembered import dialect_to_predict
 from gnopt.cli.report import Report
 from gnopt.cli.table_data import stored_model
 from gnopt.errors import InputError
+from gnopt.sharing import require_same_files
 from gnopt.tables.model import TableModel
 from gnopt.tables.search import posterior_draws
 from gnopt.text.frames import frame_in_memory, frame_to_predict
@@ -27,6 +28,8 @@ def predict(experiment: Experiment, path: Path, report: Report) -> None:
     """Write predictions with standard deviations, or classes with probabilities, for new rows."""
     if experiment.model.module is not None:
         raise InputError("gnopt predict is for gnopt's own networks; call a PyTorch module from Python")
+    files = [file for file in (path, experiment.model.weights) if file is not None]
+    require_same_files(files, report.comm)
     with report.phase("load"):
         model, sample_shape = _model(experiment, report)
     with report.phase("read"), report.comm.together():

@@ -17,6 +17,7 @@ import gnopt
 from gnopt.cli.interruption import announce_stop
 from gnopt.cli.output import LAST_RECORD, SUPERSEDED, OutputFolder
 from gnopt.parallel import Communicator
+from gnopt.sharing import shared_folder
 from gnopt.threads import thread_count
 
 _LABEL_WIDTH = 13
@@ -78,7 +79,7 @@ class Report:
 
         ``inputs`` are files that the experiment names, and that must not be lost.
         """
-        with ExitStack() as held:
+        with shared_folder(self.folder, self.comm), ExitStack() as held:
             self.comm.on_first(lambda: held.enter_context(self._output.held()))
             try:
                 yield
@@ -86,7 +87,8 @@ class Report:
                 self._fail(error)
                 raise
             self._finish(inputs)
-        self.comm.gather(None)  # Under srun -K1, the first rank to leave could cut short what rank 0 does.
+        # The ranks meet, since under srun -K1 the first to leave could cut short what rank 0 does.
+        self.comm.anywhere(False)
 
     def _fail(self, error: BaseException) -> None:
         has_begun_work = any(phase not in _PRELIMINARIES for phase in self._seconds)
@@ -125,5 +127,7 @@ class Report:
             "slurm_job": os.environ.get("SLURM_JOB_ID"),
             "seconds": self._seconds,
             "bytes_communicated": self.comm.traffic.array_bytes,
+            "mpi_calls": self.comm.traffic.calls,
+            "mpi_seconds": round(self.comm.traffic.seconds, 3),
             "results": self.results,
         }

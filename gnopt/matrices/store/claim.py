@@ -35,7 +35,6 @@ def store_files(folder: Path) -> list[Path]:
 @contextmanager
 def claimed(folder: Path, plan: Plan) -> Iterator[Plan]:
     """Hold the lock of a folder that has no other matrix. Yield its earlier plan if any, or else this."""
-    folder.mkdir(parents=True, exist_ok=True)
     # A folder that is refused should not be left with a lock file.
     _earlier_claim(folder, plan.origin)
     with locked(folder / LOCK, f"another job is writing to {folder}", keep_file=True):

@@ -16,8 +16,9 @@ from gnopt.matrices.base import Costs, Request
 from gnopt.matrices.gram import GramMatrix
 from gnopt.matrices.jacobian import Jacobian, StackedJacobian
 from gnopt.matrices.rows import Rows
-from gnopt.matrices.store.manifest import Block, Manifest, Panel
+from gnopt.matrices.store.manifest import MANIFEST, Block, Manifest, Panel
 from gnopt.parallel import communicator
+from gnopt.sharing import require_same_files
 from gnopt.storage import SAME_FUNCTION_RTOL, PathLike, differences, is_present, may_be_retraced
 
 _SMALLEST_SCALE = 0.01
@@ -45,6 +46,7 @@ def open_jacobian(
     folder = Path(folder).absolute()
     ranks = communicator(comm)
     xp = getattr(expect, "xp", np) if device is None else use_device(device)
+    require_same_files([folder / MANIFEST], ranks, "stores")
     with ranks.validating() as same:
         if expect is not None and not isinstance(expect, GramMatrix):
             raise InputError(

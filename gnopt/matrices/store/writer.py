@@ -22,11 +22,12 @@ from gnopt.errors import FormatError, InputError
 from gnopt.matrices.gram import GramMatrix
 from gnopt.matrices.jacobian import Jacobian
 from gnopt.matrices.store.claim import Plan, claimed, store_files
-from gnopt.matrices.store.manifest import CLAIM, MANIFEST, Block, Manifest, Panel
+from gnopt.matrices.store.manifest import MANIFEST, Block, Manifest, Panel
 from gnopt.matrices.store.reader import open_jacobian
 from gnopt.memory import default_memory_budget
 from gnopt.parallel import Communicator
 from gnopt.progress import progress_bar
+from gnopt.sharing import shared_folder
 from gnopt.storage import (
     PathLike,
     array_digest,
@@ -61,13 +62,11 @@ def write_jacobian(K: GramMatrix, folder: PathLike) -> Manifest:
         )
     folder = Path(folder)
     comm = K.comm
-    with comm.validating() as same:
-        same["folders"] = str(folder)
     retraced = _retraced_store(K, folder)
     if retraced is not None:
         return retraced
-    plan = Plan(K.origin(), K.sample_keys(), block_bytes(K.memory_budget) // K.dtype.itemsize)
-    with ExitStack() as held:
+    with shared_folder(folder, comm), ExitStack() as held:
+        plan = Plan(K.origin(), K.sample_keys(), block_bytes(K.memory_budget) // K.dtype.itemsize)
         with comm.together():
             if comm.rank == 0:
                 plan = held.enter_context(claimed(folder, plan))
@@ -86,8 +85,6 @@ def block_bytes(memory_budget: int | None) -> int:
 def _write(K: GramMatrix, folder: Path, plan: Plan) -> None:
     panel_makers = K.panels_in_order(plan.keys)
     with K.comm.together():
-        if not is_present(folder / CLAIM):
-            raise InputError(f"{folder} is not on a file system that all ranks share")
         writers = _panel_writers(K, folder, plan, panel_makers)
     _make_room(K, folder, writers)
     _write_missing_blocks(K.comm, folder, writers)
@@ -145,7 +142,7 @@ def _make_room(K: GramMatrix, folder: Path, writers: list["_PanelWriter"]) -> No
 
 def _write_missing_blocks(comm: Communicator, folder: Path, writers: list["_PanelWriter"]) -> None:
     unfinished = [writer for writer in writers if writer.missing()]
-    turns = max(comm.gather(len(unfinished)))
+    turns = int(comm.largest(len(unfinished)))
     pending: deque[Future[None]] = deque()
     with ThreadPoolExecutor(_IN_FLIGHT) as disk:
 

@@ -21,6 +21,7 @@ from numpy.lib import format as npy
 from gnopt.backend import Array, Indices, batches, to_host
 from gnopt.errors import DamagedError, FormatError, InputError
 from gnopt.parallel import Communicator
+from gnopt.sharing import require_same_files, require_shared_folder
 from gnopt.storage import is_present, parse_document, replacing
 
 FORMAT = "gnopt-approximation"
@@ -107,6 +108,7 @@ def is_archive(path: Path) -> bool:
 def write_archive(path: Path, header: dict[str, Any], arrays: Arrays, comm: Communicator) -> None:
     """Make the file appear whole, in place of nothing, an empty file or another archive. Collective."""
     comm.on_first(lambda: _require_replaceable(path))
+    require_shared_folder(path.parent, comm)
     summed = {}
     for name, array in arrays.items():
         if not isinstance(array, Divided):
@@ -161,8 +163,9 @@ def _write(path: Path, header: dict[str, Any], arrays: dict[str, Divided]) -> No
 @contextmanager
 def opened_archive(path: Path, comm: Communicator) -> Iterator["Archive"]:
     """Yield the archive, if the file is one, and of this version. Collective."""
+    require_same_files([path], comm, "saved approximations")
     with comm.together():
-        if is_present(path) and path.is_dir():
+        if path.is_dir():
             raise FormatError(f"{path} is a folder, but a saved approximation is one file")
         nbytes = path.stat().st_size
         if not is_archive(path):

@@ -26,6 +26,7 @@ from gnopt.problems.uncertainty.posterior.scales import (
     Scales,
     estimated_scales,
 )
+from gnopt.sharing import require_same_files
 from gnopt.solvers.approximation import Settings
 from gnopt.solvers.base import Method
 from gnopt.storage import PathLike
@@ -146,6 +147,7 @@ def load_posterior(
     """
     ranks = communicator(comm)
     xp = use_device(device)
+    require_same_files([path], ranks, "posteriors")
     with ranks.together():
         is_of_module = is_module_file(path)
     if is_of_module:

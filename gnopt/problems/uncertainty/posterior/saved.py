@@ -3,6 +3,7 @@
 That of a PyTorch module is in ``saved_module``.
 """
 
+from pathlib import Path
 from typing import Any
 
 from gnopt.backend import Array
@@ -11,6 +12,7 @@ from gnopt.curvature.matrix import GaussNewton
 from gnopt.errors import FormatError, InputError
 from gnopt.nn.network import Network
 from gnopt.nn.saved import network_bytes, read_network
+from gnopt.sharing import require_shared_folder
 from gnopt.storage import PathLike, array_digest, write_bytes
 
 FORMAT = "gnopt-posterior"
@@ -23,6 +25,7 @@ def write_posterior(path: PathLike, K: GaussNewton, settings: dict[str, Any]) ->
     objective = K.objective
     if not isinstance(settings["approximation"], str):
         raise InputError("a file holds no code, so only a posterior with a named approximation can be saved")
+    require_shared_folder(Path(path).parent, objective.comm)
     if objective.is_of_module:
         from gnopt.problems.uncertainty.posterior.saved_module import (
             write_module_posterior,  # It imports PyTorch.
