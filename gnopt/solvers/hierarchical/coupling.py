@@ -123,13 +123,13 @@ class CouplingCompression:
         sizes = [len(own) for own in front.sets]
         bounds = np.cumsum([0, *sizes])
         strip = max(_NARROWEST_STRIP, *sizes)
+        self.shortfalls = self._shortfalls(front)
         splits = {}
         for numbers in self._groups(front, list(range(len(sizes))), strip):
             outsides = {k: self.neighbours.outside(self.height, k, indices, bounds) for k in numbers}
-            self.shortfalls = self._shortfalls(front, numbers)
             short_ranged = {k: outsides.pop(k) for k in numbers if self._reads_neighbours(k, sizes[k])}
             splits.update(self._splits_by_samples(front, outsides, limit, round_number=0, earlier={}))
-            splits.update(self._splits_by_neighbours(front, short_ranged, limit, strip))
+            splits.update(self._splits_by_neighbours(front, short_ranged, limit))
         return {number: split for number, split in splits.items() if split is not None}
 
     def move_up(self, splits: dict[int, Split], owners_of_parents: list[int]) -> None:
@@ -143,7 +143,7 @@ class CouplingCompression:
         group_size = max(1, self.entries_at_once // (tallest * width))
         return [numbers[run] for run in batches(len(numbers), group_size)]
 
-    def _shortfalls(self, front: Front, numbers: list[int]) -> dict[int, float]:
+    def _shortfalls(self, front: Front) -> dict[int, float]:
         """Return the factor, 1 or more, by which each node's sample must grow in order to be trusted."""
 
         def shortfall(number: int) -> float:
@@ -152,25 +152,28 @@ class CouplingCompression:
             draws = draws_per_index * least_reach(front.blocks[number], self.diagonal[own])
             return max(1, _DRAWS_WITHIN_REACH / draws) if draws else np.inf
 
-        mine = [number for number in numbers if number in front.blocks]
-        return self.comm.merge(for_each_node(self.comm, shortfall, mine))
+        return self.comm.merge(for_each_node(self.comm, shortfall, front.blocks))
 
     def _reads_neighbours(self, number: int, size: int) -> bool:
         tolerated = 1 if size <= _SMALL_NODE else _LARGEST_SHORTFALL
         return self.shortfalls[number] > tolerated or self.thoroughness >= _THOROUGH
 
     def _splits_by_neighbours(
-        self, front: Front, outsides: dict[int, Outside], limit: int, strip: int
+        self, front: Front, outsides: dict[int, Outside], limit: int
     ) -> dict[int, Split | None]:
-        """Fit these nodes to all of their neighbours, which are read ``strip`` columns at a time."""
+        """Fit these nodes to all of their neighbours, read in strips as wide as there is room for."""
+        if not outsides:
+            return {}
         far_count = self.thoroughness * _SMALLEST_SAMPLE
         samples = {k: outside.with_all_neighbours(far_count, self.rng) for k, outside in outsides.items()}
-        count = _COMBINATIONS + self._sample_size(max(map(len, front.sets))) - _SMALLEST_SAMPLE
+        tallest = max(map(len, front.sets))
+        count = _COMBINATIONS + self._sample_size(tallest) - _SMALLEST_SAMPLE
         combined = {k: np.zeros((len(front.sets[k]), count)) for k in samples if k in front.blocks}
-        widest = max((len(sample.indices) for sample in samples.values()), default=0)
+        widest = max(len(sample.indices) for sample in samples.values())
+        strip = max(_NARROWEST_STRIP, tallest, self.entries_at_once // (len(samples) * tallest + count))
         for run in batches(widest, strip):
             # These keep the Frobenius norm of any combination of the rows, on average.
-            mixing = self.rng.standard_normal((strip, count)) / np.sqrt(count)
+            mixing = self.rng.standard_normal((run.stop - run.start, count)) / np.sqrt(count)
             strips = {k: Sample(s.indices[run], s.weights[run], False) for k, s in samples.items()}
             for number, coupling in self._couplings(front, strips).items():
                 combined[number] += coupling @ mixing[: coupling.shape[1]]

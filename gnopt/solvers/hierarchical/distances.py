@@ -34,6 +34,13 @@ _MOST_LANDMARKS = 4096
 _LANDMARKS_PER_VIEW = 3
 """About this many landmarks lie within sight of an index, once every index sees two."""
 
+_LANDMARKS_PER_SEED = 8
+"""A batch starts one new patch of landmarks for this many so far. On a line, a patch grows by only two in
+each batch. Patches that meet overlap, so with more of them the landmarks would be more too."""
+
+_ENTRIES_AT_ONCE = 1 << 20
+"""The rows of a batch of landmarks take at most 8 MB."""
+
 _SHORTEST_EDGE = 1e-12
 """It keeps two landmarks that coincide joined."""
 
@@ -133,18 +140,33 @@ def _gaps(rows: Indices, cols: Indices, order: int) -> Array:
 
 
 def _by_landmarks(K: Matrix, diagonal: Array, floor: float) -> Distances | None:
-    """Add landmarks until every index is one or sees two. Return None if that takes too many."""
+    """Add landmarks until every index is one or sees two. Return None if that takes too many.
+
+    They come in batches, since each read of K is a pass over the data, and a meeting of the ranks.
+    """
     indices = np.flatnonzero(diagonal)
+    largest_batch = max(1, _ENTRIES_AT_ONCE // len(indices))
     cover = _Cover(diagonal)
-    for _ in range(_MOST_LANDMARKS):
-        landmark = K.comm.decide(cover.next_landmark())
-        row = to_host(K.block([landmark], indices))
-        (seen,) = cosines(row, diagonal[[landmark]], diagonal[indices])
-        is_in_sight = seen > floor
-        cover.add(landmark, indices[is_in_sight], abs(np.log(seen[is_in_sight])))
-        if cover.is_complete():
-            return LandmarkDistances(K, diagonal, floor, cover)
-    return None
+    while not cover.is_complete():
+        candidates = K.comm.decide(cover.candidates()[:largest_batch])
+        among = cosines(to_host(K.block(candidates, candidates)), diagonal[candidates], diagonal[candidates])
+        landmarks = candidates[_out_of_mutual_sight(among > floor)]
+        if cover.count + len(landmarks) > _MOST_LANDMARKS:
+            return None
+        rows = cosines(to_host(K.block(landmarks, indices)), diagonal[landmarks], diagonal[indices])
+        for landmark, seen in zip(landmarks, rows, strict=True):
+            is_in_sight = seen > floor
+            cover.add(landmark, indices[is_in_sight], abs(np.log(seen[is_in_sight])))
+    return LandmarkDistances(K, diagonal, floor, cover)
+
+
+def _out_of_mutual_sight(sees: Array) -> list[int]:
+    """Return the places of those candidates that see none of the ones kept before them."""
+    kept: list[int] = []
+    for place, row in enumerate(sees):
+        if not row[kept].any():
+            kept.append(place)
+    return kept
 
 
 class _Cover:
@@ -156,19 +178,30 @@ class _Cover:
         self._sightings = np.where(diagonal > 0, 0, 2)  # A zero column needs no landmark.
         self._edges: list[Sparse] = []  # A row of the graph for each landmark.
 
+    @property
+    def count(self) -> int:
+        return len(self._edges)
+
     def is_complete(self) -> bool:
         return bool(self._sightings.min() >= 2)
 
-    def next_landmark(self) -> int:
-        """Return the farthest index that sees just one landmark, so that the graph grows without gaps."""
+    def candidates(self) -> Indices:
+        """Return each cell's farthest index that sees just one landmark, and then a few that see none.
+
+        The former make the graph grow without gaps. The latter are seeds, from which it grows elsewhere.
+        """
         frontier = np.flatnonzero(self._sightings == 1)
-        if len(frontier):
-            return int(frontier[self.lengths[frontier].argmax()])
-        return int(self._sightings.argmin())
+        farthest_first = frontier[np.argsort(-self.lengths[frontier], kind="stable")]
+        _, first_of_each_cell = np.unique(self.cells[farthest_first], return_index=True)
+
+        unseen = np.flatnonzero(self._sightings == 0)
+        seed_count = 1 + self.count // _LANDMARKS_PER_SEED
+        seeds = unseen[:: 1 + len(unseen) // seed_count]
+        return np.concatenate([farthest_first[np.sort(first_of_each_cell)], seeds])
 
     def add(self, landmark: int, in_sight: Indices, lengths: Array) -> None:
         """Add a landmark, which sees these indices at these distances."""
-        number = len(self._edges)
+        number = self.count
         # An edge is the shortest way to an earlier landmark through an index of its cell.
         edges = np.full(_MOST_LANDMARKS, np.inf)
         np.minimum.at(edges, self.cells[in_sight], lengths + self.lengths[in_sight])
@@ -182,4 +215,4 @@ class _Cover:
         self._sightings[landmark] = 2
 
     def graph(self) -> Sparse:
-        return vstack(self._edges, format="csr")[:, : len(self._edges)]
+        return vstack(self._edges, format="csr")[:, : self.count]
