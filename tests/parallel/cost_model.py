@@ -55,9 +55,15 @@ for method, numbers, exchanged in [
     if method == "hierarchical":
         nodes = [node for level in P._tree.levels for node in level.nodes if len(node.rest)]
         numbers = sum(len(node.rest) * (len(node.rest) + 2 * len(node.skeleton)) for node in nodes)
-        exchanged, shared = 2 * sum(len(node.order) for node in nodes), 5 * p
+        crossing = [
+            len(node.skeleton)
+            for level, above in zip(P._tree.levels, P._tree.levels[1:], strict=False)
+            for number, node in enumerate(level.nodes)
+            if level.owners[number] != above.owners[number // 2]
+        ]
+        exchanged, shared = p + 2 * sum(crossing), 5 * p
         assert numbers <= 3 * 32 * p
-        assert exchanged <= 6 * p
+        assert exchanged <= 2 * p
     assert P.nbytes == pytest.approx(8 * (numbers / R + shared), rel=0.1), method
     assert traced < 1.1 * P.nbytes + 1e6, method
     assert sent(lambda P=P: P.solve(v)) == 8 * exchanged * (R > 1), method

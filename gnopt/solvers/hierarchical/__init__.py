@@ -11,6 +11,7 @@ part in it, so a new λ only repeats the elimination.
 ``neighbours``. ``reach`` tells where samples will not do, and ``weights`` how much each index counts.
 Where a regression on a skeleton stalls, ``splits`` has an interpolation to take its place.
 ``tree`` holds the result, ``elimination`` factorises it, and ``arrays`` lays it out for a file.
+``owners`` divides the nodes between ranks, and ``sweeps`` passes vectors between those.
 
 Yu, Levitt, Reiz and Biros, "Geometry-oblivious FMM for compressing dense SPD matrices", 2017.
 Chen, Reiz, Yu, Bungartz and Biros, "Fast approximation of the Gauss-Newton Hessian matrix for the multilayer

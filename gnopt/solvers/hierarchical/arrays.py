@@ -7,7 +7,8 @@ import numpy as np
 from gnopt.backend import Array, is_device
 from gnopt.matrices.base import Matrix
 from gnopt.solvers.cholesky import Cholesky, CholeskyState
-from gnopt.solvers.hierarchical.tree import Level, Node, Owners, Split, Stack, Tree, stacked
+from gnopt.solvers.hierarchical.owners import subtree_owners
+from gnopt.solvers.hierarchical.tree import Level, Node, Split, Stack, Tree, stacked
 from gnopt.solvers.saved.archive import Archive, Arrays, Shape, by_blocks
 
 
@@ -93,13 +94,13 @@ def _unpadded(blocks: Any, place: int, shape: Shape) -> Array:
 def hierarchy_from_arrays(archive: Archive, K: Matrix) -> tuple[Tree, list[list[Factored | None]]]:
     """Return what ``hierarchy_to_arrays`` was given, with the nodes divided between K's ranks."""
     order = K.shape[0]
-    owners = Owners(K.comm.size)
     levels = []
     factored = []
     is_interpolated = bool(archive.count("interpolated"))
-    for height in range(archive.count("levels")):
-        nodes = _read_nodes(archive, height, order)
-        level, of_level = _read_level(archive, height, K, nodes, owners, is_interpolated)
+    nodes = [_read_nodes(archive, height, order) for height in range(archive.count("levels"))]
+    owners = subtree_owners([[node.work for node in of_level] for of_level in nodes], K.comm.size)
+    for height in range(len(nodes)):
+        level, of_level = _read_level(archive, height, K, nodes[height], owners[height], is_interpolated)
         levels.append(level)
         factored.append(of_level)
     zeros = archive.indices("zeros", (None,), order)
@@ -123,10 +124,9 @@ def _read_nodes(archive: Archive, height: int, order: int) -> list[Node]:
 
 
 def _read_level(
-    archive: Archive, height: int, K: Matrix, nodes: list[Node], owners: Owners, is_interpolated: bool
+    archive: Archive, height: int, K: Matrix, nodes: list[Node], owners: list[int], is_interpolated: bool
 ) -> tuple[Level, list[Factored | None]]:
-    of_nodes = owners.assign([len(node.order) for node in nodes])
-    mine = {number for number, owner in enumerate(of_nodes) if owner == K.comm.rank}
+    mine = {number for number, owner in enumerate(owners) if owner == K.comm.rank}
     own = {}
     for name, shapes in _block_shapes(nodes, is_interpolated).items():
         own[name] = archive.blocks(f"{height}/{name}", shapes, mine)
@@ -149,7 +149,7 @@ def _read_level(
         # The padding of S must stay definite at any later damping.
         diagonal = _of_stack(own["diagonals"], stack, (rest,), 1, K.xp)
         factored.append(Factored(gain, Cholesky.restored(CholeskyState(packed, diagonal, stack.scale))))
-    return Level(nodes, of_nodes, stacks), factored
+    return Level(nodes, owners, stacks), factored
 
 
 def _of_stack(blocks: dict[int, Array], stack: Stack, shape: Shape, padding: float, xp: Any) -> Array:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,18 +16,9 @@ from gnopt.solvers.hierarchical.distances import Distances
 from gnopt.solvers.hierarchical.front import BlockReader, Front, for_each_node
 from gnopt.solvers.hierarchical.information import OutsideSample
 from gnopt.solvers.hierarchical.ordering import leaves
+from gnopt.solvers.hierarchical.owners import Owners, renamed, sent, subtree_owners, to_parents
 from gnopt.solvers.hierarchical.reach import suspects
-from gnopt.solvers.hierarchical.tree import (
-    PADDING,
-    Level,
-    Node,
-    Owners,
-    Split,
-    Tree,
-    regressed,
-    stacked,
-    to_parents,
-)
+from gnopt.solvers.hierarchical.tree import PADDING, Level, Node, Split, Tree, regressed, stacked
 from gnopt.solvers.pivoting import pivoted_cholesky
 
 DEFAULT_NUMBERS = 960
@@ -57,6 +49,14 @@ _LEAST_NOISE = 1e-13
 
 class LimitMet(Exception):
     """The rank or the memory stopped an interpolation, which is of no use unless it is accurate."""
+
+
+class _SplitLevel(NamedTuple):
+    """All the ``nodes`` of a level, the ``holders`` that split them, and this rank's ``splits``."""
+
+    nodes: list[Node]
+    holders: list[int]
+    splits: dict[int, Split]
 
 
 def has_no_limit(settings: Settings) -> bool:
@@ -117,21 +117,21 @@ class Compression:
 
     def run(self) -> tuple[Tree, list[list[Array]]]:
         """Return the tree, and the Schur complements of each of its stacks, level by level."""
+        levels, schur_complements = _in_subtrees(self._split_levels(), self.K)
+        zeros = np.flatnonzero(self.diagonal == 0)
+        scale = float(self.diagonal.max())
+        return Tree(levels, zeros, scale, self.reader.entries, self.interpolates), schur_complements
+
+    def _split_levels(self) -> list[_SplitLevel]:
         K = self.K
-        order = K.shape[0]
         levels = []
-        schur_complements = []
         front = self._first_front()
         if self.by_coupling is not None:
             self.suspects = suspects(front, self.diagonal, K.comm)
-        with progress_bar("hierarchy", total=order) as bar:
+        with progress_bar("hierarchy", total=K.shape[0]) as bar:
             while front.sets:
-                splits = self._split(front)
-                known = K.comm.merge({number: split.node for number, split in splits.items()})
-                nodes = [known[number] for number in range(len(known))]
-                stacks = stacked(splits, order, K.xp)
-                levels.append(Level(nodes, front.owners, [stack for stack, _ in stacks]))
-                schur_complements.append([S for _, S in stacks])
+                nodes, splits = self._split(front)
+                levels.append(_SplitLevel(nodes, front.owners, splits))
                 self.numbers_left -= sum(node.stored_numbers for node in nodes)
                 bar.update(sum(len(node.rest) for node in nodes))
                 if len(nodes) == 1:
@@ -141,10 +141,7 @@ class Compression:
                     self.by_coupling.move_up(splits, front.owners)
                 if self.outside is not None:
                     self.outside.move_up(nodes, front.owners)
-
-        zeros = np.flatnonzero(self.diagonal == 0)
-        scale = float(self.diagonal.max())
-        return Tree(levels, zeros, scale, self.reader.entries, self.interpolates), schur_complements
+        return levels
 
     def _rank_limit(self, indices_left: int) -> int:
         """Return the largest rank at which the memory that is left would do for all these indices."""
@@ -154,7 +151,7 @@ class Compression:
     # From one level to the next
 
     def _first_front(self) -> Front:
-        owners = self.owners.assign([len(leaf) for leaf in self.leaves])
+        owners = self.owners.assign([len(leaf) ** 2 for leaf in self.leaves])
         requests = {number: (leaf, leaf) for number, leaf in enumerate(self.leaves)}
         return Front(self.leaves, owners, self.reader.for_owners(requests, owners))
 
@@ -167,7 +164,7 @@ class Compression:
             sets.append(np.concatenate(skeletons))
             if len(skeletons) == 2:  # An odd node out moves up alone.
                 requests[number] = (skeletons[0], skeletons[1])
-        owners = self.owners.assign([len(indices) for indices in sets])
+        owners = self.owners.assign([len(indices) ** 2 for indices in sets])
 
         def of_skeleton(number: int) -> Array:
             kept = nodes[number].order[: len(nodes[number].skeleton)]
@@ -190,8 +187,8 @@ class Compression:
 
     # Choosing the skeletons of one level
 
-    def _split(self, front: Front) -> dict[int, Split]:
-        """Return this rank's nodes, each split into skeleton and rest.
+    def _split(self, front: Front) -> tuple[list[Node], dict[int, Split]]:
+        """Split each node into skeleton and rest. Return all the nodes, and the splits of this rank's.
 
         The pivots are the largest couplings, or else the largest variances. Where those cannot meet the
         tolerance within the limit on the rank, they are chosen instead for what they tell about a sample of
@@ -215,14 +212,21 @@ class Compression:
             splits = self._for_each(by_variance, list(front.blocks))
         else:
             splits = self.by_coupling.split(front, limit)
-        own_unfinished = {number: None for number in front.blocks if number not in splits}
-        unfinished = sorted(self.K.comm.merge(own_unfinished))
+        numbers = range(len(front.sets))
+        nodes = self._nodes_of_all_ranks(splits)
+        unfinished = [number for number in numbers if number not in nodes]
         if unfinished and self.interpolates:
             raise LimitMet
         if unfinished:
             self.met_limit = True
-            splits.update(self._split_by_information(front, unfinished, limit))
-        return splits
+            informative = self._split_by_information(front, unfinished, limit)
+            splits.update(informative)
+            nodes.update(self._nodes_of_all_ranks(informative))
+        return [nodes[number] for number in numbers], splits
+
+    def _nodes_of_all_ranks(self, splits: dict[int, Split]) -> dict[int, Node]:
+        """Every rank needs the nodes' indices, since it adds its samples' terms to their parents' blocks."""
+        return self.K.comm.merge({number: split.node for number, split in splits.items()})
 
     def _split_by_information(self, front: Front, numbers: list[int], limit: int) -> dict[int, Split]:
         if self.outside is None or self.outside.is_stale(front):
@@ -236,6 +240,23 @@ class Compression:
         """Return the splits that succeed, of these nodes of this rank, which its threads share."""
         results = for_each_node(self.K.comm, split, numbers)
         return {number: result for number, result in results.items() if result is not None}
+
+
+def _in_subtrees(split_levels: list[_SplitLevel], K: Matrix) -> tuple[list[Level], list[list[Array]]]:
+    """Move the splits to the ranks that will keep them. Return the levels, and their stacks' S."""
+    comm = K.comm
+    works = [[node.work for node in level.nodes] for level in split_levels]
+    holders = [level.holders for level in split_levels]
+    all_owners = renamed(subtree_owners(works, comm.size), holders, works, comm.size)
+
+    levels = []
+    schur_complements = []
+    for (nodes, _, splits), owners in zip(split_levels, all_owners, strict=True):
+        stacks = stacked(sent(comm, splits, owners), K.shape[0], K.xp)
+        splits.clear()  # Free those that have left, before the next level's arrive.
+        levels.append(Level(nodes, owners, [stack for stack, _ in stacks]))
+        schur_complements.append([S for _, S in stacks])
+    return levels, schur_complements
 
 
 def _affordable_numbers(K: Matrix, settings: Settings) -> float:

@@ -9,7 +9,7 @@ So each node's step of M is x_r ← x_r − T·x_s and then x_s ← x_s − E·x
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +23,9 @@ from gnopt.solvers.approximation import Approximation, Settings, first_nonzero, 
 from gnopt.solvers.base import Method, checked_build
 from gnopt.solvers.cholesky import Cholesky, IndefiniteError
 from gnopt.solvers.hierarchical.arrays import Factored, hierarchy_from_arrays, hierarchy_to_arrays
-from gnopt.solvers.hierarchical.tree import Level, Node, Stack, Tree, to_parents
+from gnopt.solvers.hierarchical.owners import by_parent, tiers_of, to_parents
+from gnopt.solvers.hierarchical.sweeps import Sweeps
+from gnopt.solvers.hierarchical.tree import Level, Node, Stack, Tree
 from gnopt.solvers.saved.archive import Archive, Arrays
 from gnopt.threads import threaded_map
 
@@ -36,13 +38,6 @@ class _Elimination(NamedTuple):
     regression: Array
     gain: Array
     factor: Cholesky
-
-
-class _Exchange(NamedTuple):
-    """The indices to which a level's nodes write, and those of them that belong to other ranks."""
-
-    written: Indices
-    foreign: Indices
 
 
 class Hierarchical(Approximation):
@@ -66,10 +61,17 @@ class Hierarchical(Approximation):
     ) -> None:
         super().__init__(K, damping, built_by)
         factored = []
-        noises: dict[int, Array] | None = None
-        for level, of_level in zip(tree.levels, schur_complements, strict=True):
-            factored_level, noises = self._eliminate_level(level, of_level, noises, tree.is_interpolated)
-            factored.append(factored_level)
+        of_children = None
+        for tier in tiers_of([level.owners for level in tree.levels]):
+            with K.comm.together():
+                for height in tier:
+                    factored_level, noises = self._eliminate_level(
+                        tree.levels[height], schur_complements[height], of_children, tree.is_interpolated
+                    )
+                    factored.append(factored_level)
+                    of_children = by_parent(noises)
+            if tier.stop < len(tree.levels):
+                of_children = to_parents(K.comm, noises, tree.levels[tier.stop].owners)
         self._take_over(tree, factored)
 
     def _take_over(self, tree: Tree, factored: list[list[Factored | None]]) -> None:
@@ -87,24 +89,21 @@ class Hierarchical(Approximation):
                     if parts is not None
                 ]
             )
-        self._exchanges = [_exchange(level, K.comm.rank, K.comm.size) for level in tree.levels]
+        self._sweeps = Sweeps(tree, K.comm)
         self._logdet = self._sum_of_log_pivots() + len(tree.zeros) * math.log(self._zero_columns_entry)
 
     def _eliminate_level(
         self,
         level: Level,
         schur_complements: Sequence[Array | Factored | None],
-        noises: dict[int, Array] | None,
+        of_children: dict[int, list[Array]] | None,
         is_interpolated: bool,
     ) -> tuple[list[Factored | None], dict[int, Array]]:
         """Return each stack's gain and factor, and the noise that each node leaves on its skeleton.
 
-        ``noises`` is the same from the level below, or None at the leaves.
+        ``of_children`` has the noises that each node's children left, or is None at the leaves.
         """
         K = self.matrix
-        of_children = None
-        if noises is not None:
-            of_children = to_parents(K.comm, noises, level.owners)
 
         def eliminate(place: int) -> tuple[Factored | None, Array]:
             stack = level.stacks[place]
@@ -115,9 +114,7 @@ class Hierarchical(Approximation):
                 raise IndefiniteError("the interpolations' error exceeds the least eigenvalue of K + λI")
             return factored, noise_left
 
-        with K.comm.together():
-            results = threaded_map(eliminate, range(len(level.stacks)), K.xp)
-
+        results = threaded_map(eliminate, range(len(level.stacks)), K.xp)
         noises_left = {}
         for stack, (_, noise_left) in zip(level.stacks, results, strict=True):
             noises_left.update(_unstacked(noise_left, stack, level.nodes))
@@ -136,7 +133,7 @@ class Hierarchical(Approximation):
 
     def apply(self, vectors: Array) -> Array:
         x = self._working_copy(vectors, self._zero_columns_entry)
-        for node in self._sweep(x):  # D·M⁻ᵀ
+        for node in self._own_nodes(self._sweeps.up(x)):  # D·M⁻ᵀ
             x[node.skeleton] += _transposed_times(node.regression, x[node.rest])
             rest = x[node.rest] + _transposed_times(node.gain, x[node.skeleton])
             x[node.rest] = node.factor.product(rest)
@@ -144,31 +141,31 @@ class Hierarchical(Approximation):
 
     def apply_inverse(self, vectors: Array) -> Array:
         x = self._working_copy(vectors, 1 / self._zero_columns_entry)
-        for node in self._sweep(x):  # D⁻¹·M
+        for node in self._own_nodes(self._sweeps.up(x)):  # D⁻¹·M
             skeleton = x[node.skeleton]
             rest = x[node.rest] - node.regression @ skeleton
             x[node.skeleton] = skeleton - node.gain @ rest
             x[node.rest] = node.factor.solve(rest)
-        for node in self._sweep(x, downwards=True):  # Mᵀ
+        for node in self._own_nodes(self._sweeps.down(x)):  # Mᵀ
             skeleton = x[node.skeleton]
             rest = x[node.rest] - _transposed_times(node.gain, skeleton)
             x[node.skeleton] = skeleton - _transposed_times(node.regression, rest)
             x[node.rest] = rest
-        return x[:-1]
+        return self._sweeps.collected(x[:-1])
 
     def draw(self, rng: np.random.Generator, count: int) -> Array:
         white = gaussian(self.matrix, rng, self.shape[0], count)
         x = self._working_copy(white, math.sqrt(self._zero_columns_entry))
-        for node in self._sweep(x):  # A root of D
+        for node in self._own_nodes(range(len(self._eliminations))):  # A root of D
             x[node.rest] = node.factor.color(x[node.rest])
         return self._undo_steps(x)
 
     def _undo_steps(self, x: Array) -> Array:
-        """Return M⁻¹·x, computed in place in the working copy x."""
-        for node in self._sweep(x, downwards=True):
+        """Return M⁻¹·x. The working copy x is overwritten."""
+        for node in self._own_nodes(self._sweeps.down(x)):
             x[node.skeleton] += node.gain @ x[node.rest]
             x[node.rest] += node.regression @ x[node.skeleton]
-        return x[:-1]
+        return self._sweeps.collected(x[:-1])
 
     def _working_copy(self, vectors: Array, factor: float) -> Array:
         """Return a copy with a further row for the padding, and the rows of K's zero columns multiplied."""
@@ -177,16 +174,9 @@ class Hierarchical(Approximation):
         x[self._tree.zeros] *= factor
         return x
 
-    def _sweep(self, x: Array, downwards: bool = False) -> Iterator[_Elimination]:
-        """Yield this rank's nodes, level by level. After each level, the ranks share what they wrote to x."""
-        levels = list(zip(self._eliminations, self._exchanges, strict=True))
-        if downwards:
-            levels.reverse()
-        for eliminations, exchange in levels:
-            yield from eliminations
-            if exchange is not None:
-                x[exchange.foreign] = 0
-                x[exchange.written] = self.matrix.comm.sum(x[exchange.written])
+    def _own_nodes(self, heights: Iterable[int]) -> Iterator[_Elimination]:
+        for height in heights:
+            yield from self._eliminations[height]
 
     def redamped(self, damping: float) -> Approximation:
         try:
@@ -274,22 +264,6 @@ def _skeleton_sizes(level: Level) -> list[int]:
 def _transposed_times(matrix: Array, vectors: Array) -> Array:
     """Return matrixᵀ·V, as a product that reads the matrix along its rows."""
     return (vectors.mT @ matrix).mT
-
-
-def _exchange(level: Level, rank: int, rank_count: int) -> _Exchange | None:
-    """Return what the ranks share after a sweep of this level, or None if there is nothing."""
-    if rank_count == 1:
-        return None
-    pieces = []
-    is_foreign = []
-    for node, owner in zip(level.nodes, level.owners, strict=True):
-        if len(node.rest):
-            pieces += [node.skeleton, node.rest]
-            is_foreign.append(np.full(len(node.order), owner != rank))
-    if not pieces:
-        return None
-    written = np.concatenate(pieces)
-    return _Exchange(written, written[np.concatenate(is_foreign)])
 
 
 def _noise(

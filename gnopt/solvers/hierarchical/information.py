@@ -9,7 +9,8 @@ import numpy as np
 from gnopt.backend import Array
 from gnopt.solvers.cholesky import Cholesky
 from gnopt.solvers.hierarchical.front import BlockReader, Front
-from gnopt.solvers.hierarchical.tree import Node, Split, regressed, to_parents
+from gnopt.solvers.hierarchical.owners import to_parents
+from gnopt.solvers.hierarchical.tree import Node, Split, regressed
 from gnopt.solvers.pivoting import informative_cholesky
 
 _SURVIVING_SHARE = 0.4

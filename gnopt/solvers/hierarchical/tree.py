@@ -3,19 +3,14 @@
 A node's *number* is its place in its level. Node k's children are 2k and 2k + 1 of the level below.
 """
 
-import heapq
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gnopt.backend import Array, Indices, is_device
-from gnopt.parallel import Communicator
 from gnopt.solvers.approximation import first_nonzero
 from gnopt.solvers.cholesky import solve_lower
-
-Value = TypeVar("Value")
 
 PADDING = 1.25
 """On a device, a stack may take this many times the memory of its nodes, in return for fewer launches."""
@@ -32,6 +27,11 @@ class Node(NamedTuple):
     def stored_numbers(self) -> int:
         """The entries of its Schur complement, its regression and its gain."""
         return len(self.rest) * (len(self.rest) + 2 * len(self.skeleton))
+
+    @property
+    def work(self) -> int:
+        """The numbers that a sweep reads for it: its matrices, and its rows of a vector."""
+        return self.stored_numbers + len(self.order)
 
 
 class Split(NamedTuple):
@@ -104,44 +104,6 @@ class Tree(NamedTuple):
     scale: float
     entries: int
     is_interpolated: bool
-
-
-# Ranks
-
-
-class Owners:
-    """Assigns nodes to ranks, so as to balance the work of each level, and then the memory of all levels."""
-
-    def __init__(self, rank_count: int) -> None:
-        self._held = [0] * rank_count
-
-    def assign(self, sizes: Sequence[int]) -> list[int]:
-        """Return an owner for each node of a level. The largest that is left goes to the idlest rank."""
-        owners = [0] * len(sizes)
-        ranks = [(0, held, rank) for rank, held in enumerate(self._held)]
-        heapq.heapify(ranks)
-        for number in np.argsort(sizes, kind="stable")[::-1]:
-            work, held, rank = ranks[0]
-            owners[number] = rank
-            load = sizes[number] ** 2
-            heapq.heapreplace(ranks, (work + load, held, rank))
-            self._held[rank] += load
-        return owners
-
-
-def to_parents(comm: Communicator, values: dict[int, Value], owners: list[int]) -> dict[int, list[Value]]:
-    """Send a value for each of this rank's nodes to its parent's owner. Return the children's, in order."""
-    parcels: list[dict[int, Value]] = [{} for _ in range(comm.size)]
-    for number, value in values.items():
-        parcels[owners[number // 2]][number] = value
-
-    arrived: dict[int, Value] = {}
-    for parcel in comm.exchange(parcels):
-        arrived.update(parcel)
-    by_parent: dict[int, list[Value]] = {}
-    for number in sorted(arrived):
-        by_parent.setdefault(number // 2, []).append(arrived[number])
-    return by_parent
 
 
 # Stacks

@@ -9,7 +9,8 @@ import numpy as np
 from gnopt.backend import Array
 from gnopt.parallel import Communicator
 from gnopt.solvers.hierarchical.front import for_each_node
-from gnopt.solvers.hierarchical.tree import Split, to_parents
+from gnopt.solvers.hierarchical.owners import to_parents
+from gnopt.solvers.hierarchical.tree import Split
 
 _NEGLIGIBLE_REGRESSION = 1e-6
 """Products of smaller coefficients would be subnormal in float32, and those are slow."""
