@@ -18,19 +18,18 @@ from gnopt.cli.kept import KeptApproximation
 from gnopt.cli.loading import Loaded
 from gnopt.cli.output import APPROXIMATION, APPROXIMATIONS, BEST, CHECKPOINT, MODEL
 from gnopt.cli.plots import Curve, line_plot, png
-from gnopt.cli.readers import read_array
 from gnopt.cli.report import Report
+from gnopt.cli.system import system_of
 from gnopt.cli.table_training import attach_table_model, reported_search
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.errors import BudgetError, ConvergenceError, InputError
-from gnopt.matrices.base import Matrix, as_columns
+from gnopt.matrices.base import Matrix
 from gnopt.models import make_objective
 from gnopt.nn.network import Network
 from gnopt.parallel import Communicator
 from gnopt.problems.factorization.fit import Factorization
 from gnopt.problems.training import INTERRUPTED, Run
 from gnopt.solvers.solve import Solution
-from gnopt.tensors import as_array
 
 _PREDICTION_BATCH = 512
 """Samples at a time, so that the activations of a large validation set are never all held."""
@@ -116,16 +115,7 @@ def solve(loaded: Loaded, report: Report) -> None:
     """Solve (K + damping·I)x = b, and check the true residual."""
     settings = loaded.experiment.solve
     K = described_matrix(loaded, report)
-    b = _right_hand_side(loaded, K)
-    approximated: Matrix = K
-    if settings.from_store:
-        approximated = gnopt.open_jacobian(loaded.experiment.store, expect=K, comm=loaded.comm)
-    # A float32 store's entries are rounded, so it can only precondition the network's own K.
-    solved = K if K.dtype == np.float32 else approximated
-
-    building = settings.model_dump(include={"method", "tol", "rank", "max_bytes", "seed"})
-    building["damping"] = loaded.experiment.damping
-    options = building | settings.model_dump(include={"rtol", "max_iterations"})
+    solved, approximated, b, building, options = system_of(loaded.experiment, K, lambda: loaded.y)
     kept = KeptApproximation(
         report, APPROXIMATION, approximated, building | {"from_store": settings.from_store}, settings.reuse
     )
@@ -340,14 +330,3 @@ def _npy(array: Array) -> bytes:
     buffer = io.BytesIO()
     np.save(buffer, to_host(array))
     return buffer.getvalue()
-
-
-def _right_hand_side(loaded: Loaded, K: GaussNewton) -> Array:
-    source = loaded.experiment.solve.right_hand_side
-    if source == "gradient":
-        return as_array(K.gradient(loaded.y))
-    if source == "random":
-        return np.random.default_rng(loaded.experiment.solve.seed).standard_normal(K.shape[0])
-    b = np.array(read_array(source, None, "the file's only array"))
-    as_columns(b, K.shape[0], str(source), np)
-    return b

@@ -47,6 +47,7 @@ _RECORD_BYTES = 1e5
 _LEAST_VECTORS = {
     "train": TRAINING_VECTORS,
     "solve": 12,
+    "scaling": 12,
     "spectrum": 12,
     "jacobian": 4,
     "influence": 12,

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import gnopt
@@ -24,6 +25,7 @@ from gnopt.cli.loading import load
 from gnopt.cli.networks import listed_parameters
 from gnopt.cli.prediction import predict
 from gnopt.cli.report import Report
+from gnopt.cli.scaling import checked_plan, scaling
 from gnopt.cli.table_training import describe_table
 from gnopt.cli.user_code import blamed, forget_files
 from gnopt.cli.weights import chosen_weights
@@ -36,7 +38,7 @@ _COMMANDS = {
 }
 
 
-_RANDOM_START_SERVES = ("jacobian", "solve", "spectrum")
+_RANDOM_START_SERVES = ("jacobian", "solve", "spectrum", "scaling")
 """The commands that mean something for a network that has not been trained."""
 
 
@@ -135,12 +137,17 @@ def _dry_run(
 
 def _run_on_network(options: argparse.Namespace, experiment: Experiment, report: Report) -> None:
     comm = report.comm
+    plan = None
+    if options.command == "scaling":
+        plan = checked_plan(comm.size, options.min_ranks, options.samples_per_rank, options.experiment)
     with comm.together():
         require_room(options.command, experiment, listed_parameters(experiment.model), report.xp)
     with report.phase("read"):
         named_weights = experiment.model.weights
         experiment = _with_weights(options, experiment, report)
-        loaded = load(experiment, comm, report.xp, is_trained=experiment.model.weights != named_weights)
+        is_trained = experiment.model.weights != named_weights
+        load_on = partial(load, experiment, xp=report.xp, is_trained=is_trained)
+        loaded = load_on(comm)
         with comm.together():  # A module's size is known only once it is built.
             require_room(options.command, experiment, len(loaded.net.parameters), report.xp)
     if loaded.table is not None:
@@ -150,7 +157,10 @@ def _run_on_network(options: argparse.Namespace, experiment: Experiment, report:
     report.results["classes"] = loaded.data.classes
     report.results["input_columns"] = loaded.data.columns
     report.results["weights_sha256"] = array_digest(loaded.net.parameters)
-    _COMMANDS[options.command](loaded, report)
+    if plan is None:
+        _COMMANDS[options.command](loaded, report)
+    else:
+        scaling(loaded, load_on, plan, report)
 
 
 def _with_weights(options: argparse.Namespace, experiment: Experiment, report: Report) -> Experiment:
@@ -186,7 +196,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("gnopt", description=gnopt.__doc__)
     parser.add_argument("--version", action="version", version=f"gnopt {gnopt.__version__}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in {"demo": demo, **_COMMANDS, "predict": predict}.items():
+    for name, command in {"demo": demo, **_COMMANDS, "predict": predict, "scaling": scaling}.items():
         sub = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__)
         sub.add_argument("--progress", action=argparse.BooleanOptionalAction, help="draw progress bars")
         sub.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="default: %(default)s")
@@ -197,6 +207,13 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(dry_run=False, untrained=False)
         if name == "predict":
             sub.add_argument("table", type=Path, help="the new rows, with the columns of the training table")
+        elif name == "scaling":
+            sub.add_argument("--min-ranks", type=int, default=1, help="the fewest ranks to time; default: 1")
+            sub.add_argument(
+                "--samples-per-rank",
+                type=int,
+                help="for weak scaling; default: a rank's share of the samples",
+            )
         else:
             sub.add_argument("--dry-run", action="store_true", help="print the memory, disk and work needed")
             sub.add_argument("--ranks", type=int, help="the number of ranks for which a dry run plans")

@@ -242,7 +242,7 @@ class Objective:
             data = self._chosen(self.data, own_indices, weights * self.data.weights()[own_indices])
         return self._on_subset(replace(self.model, is_mean=False), data, len(indices))
 
-    def on_ranks(self, comm: Communicator, own_indices: Indices) -> "Objective":
+    def on_ranks(self, comm: Communicator, own_indices: Indices, memory_budget: int) -> "Objective":
         """Return an estimate of the objective from the samples that the ranks of another communicator choose.
 
         Each gives indices among its own samples, which may repeat but not fall. Collective in ``comm`` only.
@@ -250,8 +250,8 @@ class Objective:
         count = comm.total(len(own_indices))
         model = replace(self.model, scale=self.model.scale * self.sample_count / count, is_mean=False)
         with comm.together():
-            data = self._chosen(self.data, own_indices)
-        return type(self)(model, data, count, comm, self.memory_budget)
+            data = subset_of(self.data, own_indices, None, self.model, memory_budget)
+        return type(self)(model, data, count, comm, memory_budget)
 
     def own_indices(self, indices: Indices) -> Indices:
         """Return where this rank has those of the samples, numbered over all ranks, that are its own."""

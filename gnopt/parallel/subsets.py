@@ -3,8 +3,9 @@
 import math
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
+from gnopt.errors import GnoptError, ParallelError
 from gnopt.parallel.collectives import Communicator
 from gnopt.parallel.wire import mpi
 
@@ -23,9 +24,6 @@ def on_first_ranks(comm: Communicator, count: int, function: Callable[[Communica
     Every rank of ``comm`` gets rank 0's result, or an exception that those ranks raised together. Each keeps
     the threads and the share of memory that it has in ``comm``, and their calls count in its ``traffic``.
     """
-    if count == comm.size:
-        return comm.decide(function(comm))
-
     is_working = comm.rank < count
     split = comm.wire.call("Split", 0 if is_working else mpi().UNDEFINED, comm.rank)
     result = None
@@ -41,13 +39,18 @@ def on_first_ranks(comm: Communicator, count: int, function: Callable[[Communica
 
     has_everyone = _sleep_until(comm.wire.call("Ibarrier"), _FAILURE_SECONDS if failure else math.inf)
     if failure and not has_everyone:
-        raise failure
+        raise ParallelError(f"{type(failure).__name__}: {failure}") from failure
     if is_working:
         split.Free()
+
+    # gnopt's own errors already say on which rank they arose.
+    result, refusal = comm.decide((result, failure if isinstance(failure, GnoptError) else None))
+    if refusal:
+        raise refusal
     with comm.together():
         if failure:
             raise failure
-    return comm.decide(result)
+    return cast(Value, result)
 
 
 def _sleep_until(request: Any, most_seconds: float) -> bool:
