@@ -6,6 +6,8 @@ small A is left to ``singular``, and a sparse one to ``sparse``.
 Nash and Sofer, "Assessing a search direction within a truncated-Newton method", 1990.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from gnopt.backend import Array
@@ -47,20 +49,33 @@ class KrylovSystem:
         self.preconditioner = self.preconditioner.with_damping(damping)
 
         M = cg.DampedMatrix(self.K, damping)
-        scale = peak(gradient)  # Near a root the gradient is so small that its square could underflow.
-        b = -gradient[:, None].astype(np.float64) / scale
-        v = self.K.xp.zeros_like(b)
-        target = min(_LOOSEST_RESIDUAL, self._looseness) * M.norms(b)
+        return truncated_step(M, self.preconditioner.precondition, gradient, peak(gradient), self._looseness)
 
-        decrease = 0.0
-        for count, step in enumerate(cg.iterate(M, self.preconditioner.precondition, v, b, target), 1):
-            gain = float(step.lengths[0] * step.energies[0] / 2)
-            decrease += gain
-            # Nash and Sofer's rule: stop when as many iterations again, at this gain, would add little.
-            adds_little = count >= _FEWEST_ITERATIONS and count * gain <= self._looseness * decrease
-            if adds_little or count >= _MOST_ITERATIONS:
-                break
 
-        length = M.norms(v)[0]
-        undamped_decrease = decrease + damping * length**2 / 2
-        return Step(scale * v[:, 0], scale**2 * undamped_decrease)
+def truncated_step(
+    M: cg.DampedMatrix,
+    precondition: Callable[[Array], Array],
+    gradient: Array,
+    scale: float,
+    looseness: float,
+) -> Step:
+    """Iterate on M·v = −gradient until only the share ``looseness`` of the decrease is likely to be left.
+
+    ``scale`` is the gradient's largest entry. Near a root that is so small that its square could underflow.
+    """
+    b = -gradient[:, None].astype(np.float64) / scale
+    v = M.K.xp.zeros_like(b)
+    target = min(_LOOSEST_RESIDUAL, looseness) * M.norms(b)
+
+    decrease = 0.0
+    for count, step in enumerate(cg.iterate(M, precondition, v, b, target), 1):
+        gain = float(step.lengths[0] * step.energies[0] / 2)
+        decrease += gain
+        # Nash and Sofer's rule: stop when as many iterations again, at this gain, would add little.
+        adds_little = count >= _FEWEST_ITERATIONS and count * gain <= looseness * decrease
+        if adds_little or count >= _MOST_ITERATIONS:
+            break
+
+    length = M.norms(v)[0]
+    undamped_decrease = decrease + M.damping * length**2 / 2
+    return Step(scale * v[:, 0], scale**2 * undamped_decrease)

@@ -6,11 +6,13 @@ the valleys in which U and V must move together. So the sweeps end as soon as th
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
-from gnopt.backend import Array, Sparse, namespace
+from gnopt.backend import Array, Sparse, namespace, to_host
 from gnopt.kernels.sparse_sweep import with_values
+from gnopt.problems.factorization.blocks import outer_triangles, symmetric_blocks
 from gnopt.problems.factorization.problem import LowRank
 from gnopt.problems.factorization.start import Start
 
@@ -35,14 +37,15 @@ def swept(problem: LowRank, start: Start) -> Array:
     if not math.isfinite(value):
         return x
 
-    cells = problem.cells
+    share = problem.share
+    cells = share.cells
     weights = with_values(cells, problem.weights, copy=False)
     targets = with_values(cells, problem.weights * (cells.data - problem.offset), copy=False)
-    by_columns = (weights.T, targets.T)
     gain = math.inf
     for _ in range(_MOST_SWEEPS):
-        left = _best_rows(problem, weights, targets, _balanced_right(problem, x))
-        right = _best_rows(problem, *by_columns, left)
+        fixed = share.all_columns(_balanced_right(problem, x))
+        left = _best_rows(problem, weights, targets, fixed, completed=lambda sums: sums)
+        right = _best_rows(problem, weights.T, targets.T, left, completed=share.own_columns)
         new_x = np.concatenate([left, right]).ravel()
         new_value = problem.value(new_x)
         if not new_value < value:
@@ -56,33 +59,46 @@ def swept(problem: LowRank, start: Start) -> Array:
     return x
 
 
-def _best_rows(problem: LowRank, weights: Sparse, targets: Sparse, fixed: Array) -> Array:
-    """Return the rows of one side that minimise the objective, with those of the other ``fixed``."""
-    xp = namespace(fixed)
-    width = fixed.shape[1]
-    partners = fixed.copy()
-    if problem.biases:  # An offset's partner is 1, and the other side's offsets come off the values.
-        partners[:, -1] = 1
-    right_sides = targets @ partners
-    if problem.biases:
-        right_sides -= weights @ (partners * fixed[:, -1:])
+def _best_rows(
+    problem: LowRank, weights: Sparse, targets: Sparse, fixed: Array, completed: Callable[[Array], Array]
+) -> Array:
+    """Return this rank's rows of one side that minimise the objective, with those of the other ``fixed``.
 
-    rows, cols = map(xp.asarray, np.triu_indices(width))
-    triangles = weights @ (partners.take(rows, axis=1) * partners.take(cols, axis=1))
-    grams = xp.empty((len(triangles), width, width))
-    grams[:, rows, cols] = triangles
-    grams[:, cols, rows] = triangles
-    grams += xp.diag(problem.penalties)
-    return xp.linalg.solve(grams, right_sides[:, :, None])[:, :, 0]
+    ``completed`` turns sums over this rank's cells into its own units' sums over all their cells.
+    """
+    xp = namespace(fixed)
+    partners = problem.partners(fixed)
+    right_sides = targets @ partners
+    if problem.biases:  # The other side's offsets come off the values.
+        right_sides -= weights @ (partners * fixed[:, -1:])
+    right_sides = completed(right_sides)
+    triangles = completed(weights @ outer_triangles(partners))
+
+    with problem.share.comm.together():
+        grams = symmetric_blocks(triangles, fixed.shape[1])
+        grams += xp.diag(problem.penalties)
+        return xp.linalg.solve(grams, right_sides[:, :, None])[:, :, 0]
 
 
 def _balanced_right(problem: LowRank, x: Array) -> Array:
-    """Return the V of the pair of least norm with the same UVᵀ, which sweeps alone approach slowly."""
+    """Return this rank's rows of V, in the pair of least norm with the same UVᵀ.
+
+    Sweeps alone approach that pair slowly. With UᵀU = RᵀR, VᵀV = SᵀS and RSᵀ = P·diag(s)·Qᵀ, its V is
+    V·Rᵀ·P·diag(s)^−½. So the ranks need only add up two k × k matrices.
+    """
     xp = namespace(x)
-    left, right = np.split(problem.grid(x).copy(), [problem.cells.shape[0]])
+    comm = problem.share.comm
+    left, right = np.split(problem.grid(x).copy(), [len(problem.share.rows)])
     factors = slice(left.shape[1] - problem.biases)
-    left_triangle = xp.linalg.qr(left[:, factors], mode="r")
-    right_basis, right_triangle = xp.linalg.qr(right[:, factors])
-    _, values, rotation = xp.linalg.svd(left_triangle @ right_triangle.T)
-    right[:, factors] = right_basis @ (rotation.T * values**0.5)
+    grams = comm.sum(xp.stack([side[:, factors].T @ side[:, factors] for side in (left, right)]))
+    squares, bases = np.linalg.eigh(to_host(grams))
+    left_root, right_root = np.sqrt(np.maximum(squares, 0))[:, :, None] * bases.mT
+
+    rotation, values, _ = np.linalg.svd(left_root @ right_root.T)
+    least_value = max(np.finfo(float).eps * values[0], np.finfo(float).tiny)
+    mixing = left_root.T @ rotation / np.sqrt(np.maximum(values, least_value))
+    # A singular vector's sign is left to rounding, which must not show in the result.
+    largest_entries = mixing[abs(mixing).argmax(axis=0), np.arange(len(mixing))]
+    mixing *= np.sign(largest_entries)
+    right[:, factors] = right[:, factors] @ xp.asarray(comm.broadcast(mixing))
     return right

@@ -54,10 +54,8 @@ def observed_cells(ratings: Any, loss: str) -> Sparse:
     in_float64 = sparse.coo_array((entries.data.astype(float), entries.coords), entries.shape)
     cells = canonical(in_float64, "ratings")
     if cells.nnz < entries.nnz:  # The conversion has added up repeated cells.
-        row, column = _most_repeated_cell(entries)
+        row, column = most_repeated_cell(entries)
         raise InputError(f"ratings[{row}, {column}] is given more than once")
-    if not cells.nnz:
-        raise InputError("ratings has no observed cell")
 
     if loss == "poisson":
         _refuse_any(cells, cells.data < 0, "under the poisson loss, counts cannot be negative")
@@ -67,15 +65,15 @@ def observed_cells(ratings: Any, loss: str) -> Sparse:
     return cells
 
 
-def cell_weights(weights: Any, cells: Sparse) -> Array:
-    """Return the weight of each observed cell, in the order of ``cells.data``."""
+def cell_weights(weights: Any, cells: Sparse) -> Array | None:
+    """Return the weight of each observed cell, in the order of ``cells.data``, if there are any weights."""
     if weights is None:
-        return np.ones_like(cells.data)
+        return None
     matrix = placed(canonical(weights, "weights"), namespace(cells), "weights")
     require_shape(matrix.shape, cells.shape, "weights")
     of_cells = at_cells(matrix, cells).astype(float)
-    if not (np.isfinite(of_cells).all() and of_cells.min() >= 0 and of_cells.any()):
-        raise InputError("the weights of the observed cells must be finite, not negative, and not all zero")
+    if not (np.isfinite(of_cells) & (of_cells >= 0)).all():
+        raise InputError("the weights of the observed cells must be finite and not negative")
     return of_cells
 
 
@@ -90,7 +88,8 @@ def _known_entries(ratings: Any) -> Sparse:
     return scipy_module("sparse", dense).coo_array((dense[places].astype(float), places), dense.shape)
 
 
-def _most_repeated_cell(entries: Sparse) -> tuple[int, int]:
+def most_repeated_cell(entries: Sparse) -> tuple[int, int]:
+    """Return the row and the column that a matrix in coordinate form has most often."""
     places = tuple(to_host(axis) for axis in entries.coords)
     counts = scipy.sparse.csr_array((np.ones(entries.nnz), places), entries.shape)
     return divmod(int(counts.argmax()), entries.shape[1])

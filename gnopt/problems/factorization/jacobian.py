@@ -10,6 +10,7 @@ from gnopt.backend import Array, Indices, Sparse, namespace, scipy_module, to_ho
 from gnopt.kernels.sparse_sweep import VALUES, row_of_each, sweep, with_values
 from gnopt.matrices.base import Request
 from gnopt.matrices.jacobian import Jacobian, sparse_gram_entries
+from gnopt.problems.factorization.blocks import outer_triangles, parameter_blocks
 
 
 class FactorJacobian(Jacobian):
@@ -19,14 +20,20 @@ class FactorJacobian(Jacobian):
     ``roots`` is a sparse matrix with the square root of each cell's curvature, which weights its row.
     ``slopes`` is the derivative of each factor's entry by its parameter, which weights its column.
     ``penalty_roots`` is the diagonal of the rows below the cells'. Those two are grids, like ``partners``.
+    A rank has the rows of its own cells, and those of the penalties of the parameters ``penalized``.
     """
 
-    def __init__(self, roots: Sparse, partners: Array, slopes: Array, penalty_roots: Array) -> None:
-        super().__init__((roots.nnz + partners.size, partners.size), np.float64, namespace(partners))
+    def __init__(
+        self, roots: Sparse, partners: Array, slopes: Array, penalty_roots: Array, penalized: slice
+    ) -> None:
+        rows = roots.nnz + penalized.stop - penalized.start
+        super().__init__((rows, partners.size), np.float64, namespace(partners))
         self._roots = roots
         self._partners = partners
         self._slopes = slopes
-        self._penalty_roots = penalty_roots
+        self._penalized = penalized
+        self._penalty_roots = self.xp.zeros(partners.size)
+        self._penalty_roots[penalized] = penalty_roots.ravel()[penalized]
 
     def apply(self, vectors: Array) -> Array:
         m = self._roots.shape[0]
@@ -38,7 +45,7 @@ class FactorJacobian(Jacobian):
             left = np.hstack([change[:m], self._partners[:m]])
             right = np.hstack([self._partners[m:], change[m:]])
             image[:cells] = sweep(VALUES, self._roots, left, right, self._roots.data)
-            image[cells:] = self._penalty_roots.ravel() * v
+            image[cells:] = (self._penalty_roots * v)[self._penalized]
         return images.T
 
     def apply_transpose(self, vectors: Array) -> Array:
@@ -47,7 +54,9 @@ class FactorJacobian(Jacobian):
         for u in vectors[:cells].T:
             sums = partner_sums(self._roots, self._roots.data * u, self._partners)
             from_cells.append((self._slopes * sums).ravel())
-        return self.xp.stack(from_cells).T + self._penalty_roots.reshape(-1, 1) * vectors[cells:]
+        images = self.xp.stack(from_cells).T
+        images[self._penalized] += self._penalty_roots[self._penalized, None] * vectors[cells:]
+        return images
 
     def columns(self, indices: Indices) -> Array:
         return self._sparse_columns(indices).toarray()
@@ -57,24 +66,16 @@ class FactorJacobian(Jacobian):
 
     def gram_diagonal(self) -> Array:
         squares = partner_sums(self._roots, self._roots.data**2, self._partners**2)
-        return (squares * self._slopes**2 + self._penalty_roots**2).ravel()
+        return (squares * self._slopes**2).ravel() + self._penalty_roots**2
 
     def unit_grids(self) -> list[Indices]:
         return [np.arange(self.shape[1]).reshape(self._partners.shape)]
 
     def unit_blocks(self) -> list[Array]:
         """A unit's block is Σ curvature·partner·partnerᵀ over its cells, plus its penalties."""
-        units, k = self._partners.shape
-        curvatures = self._roots.data**2
-        blocks = self.xp.empty((units, k, k))
-        rows, cols = map(self.xp.asarray, np.triu_indices(k))
-        products = self._partners.take(rows, axis=1) * self._partners.take(cols, axis=1)
-        triangles = partner_sums(self._roots, curvatures, products)
-        blocks[:, rows, cols] = triangles
-        blocks[:, cols, rows] = triangles
-        blocks *= self._slopes[:, None] * self._slopes[:, :, None]
-        blocks[:, np.arange(k), np.arange(k)] += self._penalty_roots**2
-        return [blocks]
+        triangles = partner_sums(self._roots, self._roots.data**2, outer_triangles(self._partners))
+        penalties = self._penalty_roots.reshape(self._slopes.shape) ** 2
+        return [parameter_blocks(triangles, self._slopes, penalties)]
 
     @cached_property
     def _partner_units(self) -> Sparse:
@@ -95,9 +96,11 @@ class FactorJacobian(Jacobian):
         partners = self._partners[found.data, components[columns]]
         cell_entries = self._roots.data[cells] * partners * self._slopes.ravel()[indices[columns]]
 
-        entries = np.concatenate([cell_entries, self._penalty_roots.ravel()[indices]])
-        entry_rows = self.xp.asarray(np.concatenate([cells, self._roots.nnz + indices]))
-        entry_columns = self.xp.asarray(np.concatenate([columns, np.arange(len(indices))]))
+        with_penalty = np.flatnonzero((self._penalized.start <= indices) & (indices < self._penalized.stop))
+        penalty_rows = self._roots.nnz + indices[with_penalty] - self._penalized.start
+        entries = np.concatenate([cell_entries, self._penalty_roots[indices[with_penalty]]])
+        entry_rows = self.xp.asarray(np.concatenate([cells, penalty_rows]))
+        entry_columns = self.xp.asarray(np.concatenate([columns, with_penalty]))
         shape = (self.shape[0], len(indices))
         return scipy_module("sparse", entries).csc_array((entries, (entry_rows, entry_columns)), shape)
 

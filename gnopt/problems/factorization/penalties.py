@@ -13,9 +13,14 @@ import numpy as np
 from gnopt.backend import Array, namespace
 from gnopt.optimize.levenberg_marquardt import State
 from gnopt.problems.factorization.problem import LowRank, Penalties, descend
+from gnopt.problems.factorization.share import Share
 from gnopt.problems.factorization.start import Start
 
 _CELLS_PER_HELD_OUT = 10
+
+_LONGEST_DRAW = 1_000_003
+"""The choice of held-out cells repeats after so many, so that no rank draws for all cells. It is a prime, and
+so does not fall on the same columns in every row of a full matrix."""
 
 _TRIAL_ITERATIONS = 8
 """A trial starts near its answer, and only has to be ranked against the others."""
@@ -56,12 +61,18 @@ def chosen_penalties(
     return best.penalties, search.pushed(best.x)
 
 
+def held_out_cells(share: Share, rng: np.random.Generator) -> Array:
+    """Return whether each of this rank's cells is held out. Any rank would say the same of a cell."""
+    period = min(share.total_cells, _LONGEST_DRAW)
+    is_held_out = rng.permutation(period) % _CELLS_PER_HELD_OUT == 0
+    return is_held_out[share.cell_numbers() % period]
+
+
 class _Search:
     """The problem twice: with weight on only the cells that trials fit, and on only those that judge them."""
 
     def __init__(self, problem: LowRank, start: Start, rng: np.random.Generator) -> None:
-        is_held_out = rng.permutation(problem.cells.nnz) % _CELLS_PER_HELD_OUT == 0
-        is_held_out = namespace(start.x).asarray(is_held_out)
+        is_held_out = namespace(start.x).asarray(held_out_cells(problem.share, rng))
         self._fitted = replace(problem, weights=problem.weights * ~is_held_out)
         self._held_out = replace(problem, weights=problem.weights * is_held_out)
         self._start = start

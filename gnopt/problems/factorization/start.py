@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gnopt.backend import Array, Sparse, namespace
+from gnopt.backend import Array, namespace
 from gnopt.kernels.sparse_sweep import with_values
+from gnopt.parallel import Communicator
 from gnopt.problems.factorization.problem import LowRank
+from gnopt.problems.factorization.share import Share, Sides
 
 # That paper advises 5 to 10 extra vectors, and a few iterations where the singular values fall slowly.
 _EXTRA_VECTORS = 8
@@ -26,46 +28,68 @@ _POISSON_SCATTER = 0.3
 
 
 class Start(NamedTuple):
-    """The parameters, and the penalty above which the factors would vanish."""
+    """This rank's parameters, and the penalty above which the factors would vanish."""
 
     x: Array
     strongest_penalty: float
 
 
 def starting_point(problem: LowRank, rank: int, rng: np.random.Generator) -> Start:
-    cells = problem.cells
+    share = problem.share
+    cells = share.cells
     xp = namespace(cells)
     mean_at_zero = {"squared": problem.offset, "logistic": 0.5, "poisson": 0}[problem.loss]
-    residuals = with_values(cells, problem.weights * (cells.data - mean_at_zero))
-    left, values, right = _leading_svd(residuals, rank, rng)
+    vectors, values = _leading_svd(share, problem.weights * (cells.data - mean_at_zero), rank, rng)
 
     if problem.loss == "poisson":
         # Singular vectors have both signs, so these factors start near the constant that fits the mean.
-        mean = float(cells.data.mean())
+        mean = share.total(cells.data) / share.total_cells
         squared_entry = (mean if mean > 0 else 1) / rank
-        logarithms = np.log(squared_entry) / 2 + rng.normal(0, _POISSON_SCATTER, sum(cells.shape) * rank)
+        scatter = share.own_grid(rng.normal(0, _POISSON_SCATTER, (sum(share.shape), rank)))
+        logarithms = np.log(squared_entry) / 2 + scatter.ravel()
         return Start(xp.asarray(logarithms), float(values[0] / (squared_entry * rank)))
 
-    lengths = np.sqrt(values[:rank] / problem.weights.mean() + _LEAST_SINGULAR_SHARE * values[0])
-    grid = np.concatenate([left, right])[:, :rank] * lengths * _has_cells(cells)[:, None]
+    mean_weight = share.total(problem.weights) / share.total_cells
+    lengths = np.sqrt(values[:rank] / mean_weight + _LEAST_SINGULAR_SHARE * values[0])
+    grid = vectors[:, :rank] * lengths * _has_cells(share)
     if problem.biases:
         grid = xp.pad(grid, ((0, 0), (0, 1)))
     return Start(grid.ravel(), float(values[0]))
 
 
-def _leading_svd(T: Sparse, rank: int, rng: np.random.Generator) -> tuple[Array, Array, Array]:
-    """Return U, s and V with T ≈ U·diag(s)·Vᵀ, each with at least ``rank`` columns or values."""
-    width = min(rank + _EXTRA_VECTORS, *T.shape)
-    right = namespace(T).asarray(rng.standard_normal((T.shape[1], width)))
+def _leading_svd(share: Share, entries: Array, rank: int, rng: np.random.Generator) -> tuple[Array, Array]:
+    """Return the grid of U above V, and s, for T ≈ U·diag(s)·Vᵀ. There are at least ``rank`` values."""
+    comm = share.comm
+    T = with_values(share.cells, entries, copy=False)
+    width = min(rank + _EXTRA_VECTORS, *share.shape)
+    probes = namespace(T).asarray(rng.standard_normal((share.shape[1], width)))
+    right = probes
     for _ in range(_ITERATIONS):
-        left, _ = np.linalg.qr(T @ right)
-        right = T.T @ left
-    right, values, rotation = np.linalg.svd(right, full_matrices=False)
-    return left @ rotation.T, values, right
+        left, _ = _divided_qr(comm, T @ right)
+        right = comm.sum(T.T @ left, copy=False)
+
+    basis, triangle = _divided_qr(comm, right[share.columns])
+    right_rotation, values, left_rotation = map(comm.broadcast, np.linalg.svd(triangle))
+    left = left @ left_rotation.T
+    right = basis @ right_rotation
+    # A singular vector's sign depends on how the rows were divided, which must not show in the result.
+    overlaps = comm.sum(probes[share.columns, 0] @ right)
+    return np.concatenate([left, right]) * np.where(overlaps < 0, -1, 1), values
 
 
-def _has_cells(cells: Sparse) -> Array:
-    """Return whether each row, and then each column, has an observed cell."""
-    in_rows = np.diff(cells.indptr)
-    in_columns = namespace(cells).bincount(cells.indices, minlength=cells.shape[1])
-    return np.concatenate([in_rows, in_columns]) > 0
+def _divided_qr(comm: Communicator, own_rows: Array) -> tuple[Array, Array]:
+    """Return this rank's rows of Q, and R, for a tall matrix. R is that of the ranks' own triangles."""
+    basis, triangle = np.linalg.qr(own_rows)
+    if comm.size == 1:
+        return basis, triangle
+    heights = comm.gather(len(triangle))
+    mixing, triangle = map(comm.broadcast, np.linalg.qr(comm.join(triangle, heights)))
+    first = sum(heights[: comm.rank])
+    return basis @ mixing[first : first + heights[comm.rank]], triangle
+
+
+def _has_cells(share: Share) -> Array:
+    """Return whether each unit has an observed cell, as a grid of one column."""
+    xp = namespace(share.cells)
+    ones = Sides(*(xp.ones((length, 1)) for length in share.cells.shape))
+    return share.partner_sums(xp.ones(share.cells.nnz), ones) > 0

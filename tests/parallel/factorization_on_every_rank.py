@@ -1,0 +1,155 @@
+"""Run under mpiexec by test_factorization_ranks.py. Each fit on the ranks is held against one rank's."""
+
+import sys
+
+import numpy as np
+import pytest
+import scipy.sparse
+from mpi4py import MPI
+
+import gnopt
+from gnopt.backend import placed, to_host
+from gnopt.parallel import communicator
+from gnopt.problems.factorization.share import divided
+from tests.oracles import assert_close
+from tests.standin import MODULES
+
+comm = communicator(MPI.COMM_WORLD)
+rng = np.random.default_rng(0)
+is_last = comm.rank == comm.size - 1
+
+SPLITS = {
+    "rows": lambda X: X.row * comm.size // X.shape[0],
+    "columns": lambda X: X.col * comm.size // X.shape[1],
+    "every k-th": lambda X: np.arange(X.nnz) % comm.size,
+    "random": lambda X: rng.integers(comm.size, size=X.nnz),
+    "all on the last": lambda X: np.full(X.nnz, comm.size - 1),
+}
+
+
+def ratings(shape, loss="squared"):
+    """Rows of very different lengths, the first of them empty, and values that include zeros."""
+    signal = rng.random((shape[0], 2)) @ rng.random((2, shape[1]))
+    values = (rng.random(shape) < signal) if loss == "logistic" else rng.poisson(5 * signal)
+    places = np.nonzero(rng.random(shape) < np.linspace(0, 1.5, shape[0])[:, None])
+    return scipy.sparse.coo_array((values[places] * 1.0, places), shape)
+
+
+def part(X, owners):
+    is_own = owners == comm.rank
+    return scipy.sparse.coo_array((X.data[is_own], (X.row[is_own], X.col[is_own])), X.shape)
+
+
+def assert_same_fit(fit, alone):
+    assert fit.loss == pytest.approx(alone.loss, rel=1e-8)
+    assert fit.regularization == pytest.approx(alone.regularization, rel=1e-10)
+    assert fit.bias_regularization == pytest.approx(alone.bias_regularization, rel=1e-10)
+    assert len(fit.history) == len(alone.history)
+    arrays = []
+    for name in ("U", "V", "row_offsets", "column_offsets", "offset"):
+        arrays.append(to_host(getattr(fit, name)))
+        np.testing.assert_allclose(arrays[-1], getattr(alone, name), atol=1e-6)
+    assert len(set(comm.gather((*(array.tobytes() for array in arrays), *fit.history)))) == 1
+
+
+# Every split, with every loss
+cases = [
+    ((30, 17), "rows", {"regularization": 0.5}),
+    ((17, 30), "rows", {"regularization": 0.5, "biases": True}),
+    ((30, 17), "columns", {"loss": "logistic", "regularization": 0.3, "biases": True}),
+    ((17, 30), "every k-th", {"loss": "poisson", "regularization": 0.3}),
+    ((30, 17), "all on the last", {"regularization": 0}),
+    ((17, 30), "random", {"biases": True}),
+]
+for number, (shape, split, options) in enumerate(cases):
+    X = ratings(shape, options.get("loss"))
+    owners = SPLITS[split](X)
+    weights = own_weights = None
+    if number % 2:
+        weights = scipy.sparse.coo_array((rng.uniform(0.5, 2, X.nnz), X.coords), shape)
+        own_weights = part(weights, owners)
+    alone = gnopt.factorize(X, 2, weights=weights, max_iterations=4, **options)
+    fit = gnopt.factorize(part(X, owners), 2, weights=own_weights, max_iterations=4, comm=comm, **options)
+    assert_same_fit(fit, alone)
+
+    dense = np.asarray(alone.matrix)
+    b = rng.standard_normal(len(dense))
+    assert_close(np.asarray(fit.matrix), dense, 1e-5)
+    assert_close(fit.matrix.diagonal(), dense.diagonal(), 1e-5)
+    assert_close(fit.matrix @ b, dense @ b, 1e-5)
+    assert comm.total(fit.matrix.jacobian.shape[0]) == X.nnz + len(dense)
+for method in ("auto", "units", "rows", "direct"):
+    solution = gnopt.solve(fit.matrix, b, damping=1, method=method, rtol=1e-8)
+    assert_close(solution.x, np.linalg.solve(dense + np.eye(len(b)), b), 1e-5)
+
+# A whole matrix gets its singular values shrunk. The smallest leaves a rank without rows or columns.
+for shape, rank in [((9, 7), 3), ((1, 2), 1)]:
+    A = 3 * rng.standard_normal(shape) + 2
+    left, values, right = np.linalg.svd(A)
+    own = np.where(rng.integers(comm.size, size=shape) == comm.rank, A, np.nan)
+    fit = gnopt.factorize(own, rank, regularization=0.1, tol=1e-9, comm=MPI.COMM_WORLD)
+    assert_close(fit.U @ fit.V.T, left[:, :rank] * (values[:rank] - 0.1) @ right[:rank], 1e-6)
+
+X = ratings((30, 17))
+own = part(X, SPLITS["rows"](X))
+
+# Rows and cells are both divided evenly, although the rows are sorted by their length.
+share, _ = divided(comm, own.tocsr(), None)
+assert abs(share.cells.nnz - X.nnz / comm.size) < X.shape[1]
+assert len(share.rows) <= -(-X.shape[0] // comm.size)
+
+fit = gnopt.factorize(own, 2, regularization=0, callback=lambda at: is_last and at.iteration == 1, comm=comm)
+assert (len(fit.history), fit.message) == (2, "the callback asked to stop")
+
+
+def calls_of_a_step(most_iterations):
+    """The MPI calls in a fit of one step, whose conjugate gradients take exactly so many iterations."""
+    calls = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("gnopt.optimize.systems._MOST_ITERATIONS", most_iterations)
+        call = comm.wire.call
+        patch.setattr(comm.wire, "call", lambda name, *rest: calls.append(name) or call(name, *rest))
+        gnopt.factorize(own, 2, regularization=0, max_iterations=1, comm=comm)
+    return calls
+
+
+shorter, longer = calls_of_a_step(1), calls_of_a_step(2)
+assert 0 < len(longer) - len(shorter) == longer.count("Allreduce") - shorter.count("Allreduce") <= 5
+
+
+def on_last(wrong, right):
+    return wrong if is_last else right
+
+
+def fails(entry):
+    raise gnopt.InputError("the callback failed")
+
+
+first_cell = scipy.sparse.coo_array(([0.0], (X.row[:1], X.col[:1])), X.shape)
+shared = f"is given by both rank 0 and rank {comm.size - 1}"
+for change, message in [
+    ({"ratings": X}, "given by both rank 0 and rank 1; each rank must pass only its own cells"),
+    ({"ratings": on_last(first_cell, own)}, rf"ratings\[{X.row[0]}, {X.col[0]}\] {shared}"),
+    ({"ratings": on_last(first_cell, own).T}, rf"ratings\[{X.col[0]}, {X.row[0]}\] {shared}"),
+    ({"ratings": on_last(np.ones((5, 17)), own)}, "different shapes of ratings"),
+    ({"ratings": on_last(np.full(X.shape, np.inf), own)}, rf"on rank {comm.size - 1}: ratings\[.*must be finite"),
+    ({"ratings": scipy.sparse.coo_array(X.shape)}, "no observed cell"),
+    ({"weights": np.zeros(X.shape)}, "not all be zero"),
+    ({"rank": on_last(3, 2)}, "different values of rank"),
+    ({"regularization": on_last(None, 1)}, "different values of regularization"),
+    ({"seed": comm.rank}, "different seeds"),
+    ({"callback": on_last(fails, None)}, "the callback failed"),
+]:
+    with pytest.raises(gnopt.InputError, match=message):
+        gnopt.factorize(**{"ratings": own, "rank": 2, "regularization": 1} | change, comm=comm)
+
+# On a device, a wide matrix's cells pass through the host on their way to their owners.
+sys.modules.update(MODULES)
+options = {"rank": 2, "regularization": 0.5, "biases": True, "max_iterations": 1}
+on_device = placed(own.T, MODULES["cupy"])
+assert_same_fit(
+    gnopt.factorize(on_device, weights=own.T, comm=comm, **options),
+    gnopt.factorize(X.T, weights=X.T, **options),
+)
+
+print("passed", flush=True)
