@@ -19,6 +19,7 @@ from gnopt.cli.experiment import Experiment, FactorizationExperiment
 from gnopt.cli.experiment_file import read_experiment
 from gnopt.cli.factorization import dry_factorization, factorize
 from gnopt.cli.influence import influence
+from gnopt.cli.inputs import shared_experiment
 from gnopt.cli.interruption import INTERRUPTED, listening
 from gnopt.cli.job import GRACE_SECONDS, Job
 from gnopt.cli.loading import load
@@ -92,7 +93,7 @@ def _run(options: argparse.Namespace, comm: Communicator) -> int:
             demo(report)
         return 0
 
-    experiment = read_experiment(options.experiment, options.set)
+    experiment = shared_experiment(options.experiment, options.set, comm)
     if isinstance(experiment, FactorizationExperiment) and options.command != "train":
         raise gnopt.InputError(
             f"gnopt {options.command} needs a network; a factorization can only be trained"

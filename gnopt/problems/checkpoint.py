@@ -14,7 +14,9 @@ from gnopt.layout import Layout
 from gnopt.nn.network import Network
 from gnopt.nn.saved import load, network_bytes, read_network
 from gnopt.optimize.levenberg_marquardt import Iteration, State
+from gnopt.parallel import Communicator
 from gnopt.problems.module_file import ModuleFile, is_module_file, read_module_file
+from gnopt.sharing import shared_folder
 from gnopt.storage import (
     GRAPH_VERSION,
     SAME_FUNCTION_RTOL,
@@ -68,10 +70,12 @@ class Checkpoint(ABC):
 
     _best_name: ClassVar[str] = "best"
 
-    def resume(self) -> Saved | None:
-        """Return what ``read`` does, and get ready to write."""
-        saved = self.read()
-        self.prepare()
+    def resume(self, comm: Communicator) -> Saved | None:
+        """Return on every rank what ``read`` does on the first, and get ready to write. Collective."""
+        # From node-local scratch, a later job with rank 0 on another node would silently start again.
+        with shared_folder(self.path.parent, comm):
+            saved = comm.on_first(self.read)
+            comm.on_first(self.prepare)
         return saved
 
     def read(self) -> Saved | None:

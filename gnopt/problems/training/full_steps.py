@@ -120,7 +120,7 @@ class _Observer:
 
     def starting_state(self) -> State:
         """Return the state in the checkpoint, if there is one, and else that of a new run."""
-        saved = None if self._checkpoint is None else self._comm.on_first(self._checkpoint.resume)
+        saved = None if self._checkpoint is None else self._checkpoint.resume(self._comm)
         if saved is None:
             return State(self._model.parameters)
         self.best = self._model.xp.asarray(saved.best)

@@ -74,7 +74,7 @@ class Journal:
         """Take up the history and the weights in the checkpoint, if any, and return what else it has."""
         if self._checkpoint is None:
             return None
-        saved = self._request.comm.on_first(self._checkpoint.resume)
+        saved = self._checkpoint.resume(self._request.comm)
         if saved is None:
             return None
         assert saved.epochs is not None, "the origin of a run without epochs differs"
