@@ -1,3 +1,5 @@
+import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -5,7 +7,7 @@ import pytest
 import gnopt
 from gnopt.cli.main import main
 from gnopt.cli.scaling import checked_plan
-from tests.launch import python
+from tests.launch import ROOT, python
 
 SCRIPT = Path(__file__).with_name("scaling_study.py")
 MODULE = """
@@ -58,3 +60,22 @@ def test_the_counts_double_up_to_all(ranks, least, counts):
 def test_a_study_that_compares_nothing_is_refused(least, samples):
     with pytest.raises(gnopt.InputError, match=r"--min-ranks|--samples-per-rank"):
         checked_plan(4, least, samples, Path())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "launches"),
+    [
+        (["a b.toml", "--min-ranks=2"], ["scaling|a b.toml|--min-ranks=2|"]),
+        (["scaling", "a.toml"], ["scaling|a.toml|"]),
+        (["solve", "a.toml"], [f"solve|a.toml|--set|output=runs/scaling-7/{tasks}|" for tasks in (1, 2, 3)]),
+    ],
+)
+def test_the_batch_script_plots_unless_it_is_given_a_command(tmp_path, arguments, launches):
+    srun = tmp_path / "srun"
+    srun.write_text(f'#!/bin/bash\n(printf "%s|" "$@"; echo) >>"{tmp_path}/launches"\n')
+    srun.chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_NTASKS": "3"}
+    command = ["bash", "slurm/scaling.sbatch", *arguments]
+    subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True, timeout=60)
+    lines = (tmp_path / "launches").read_text().splitlines()
+    assert [line.partition("|-m|gnopt|")[2] for line in lines] == launches

@@ -56,6 +56,8 @@ def line(kind: str, timing: Timing, first: Timing) -> str:
         f"{timing.iteration_calls:.1f}",
         format_bytes(timing.iteration_bytes),
     )
+    if timing.iterations == 1:
+        row += "\nits one iteration includes the checks with which a solve starts and ends"
     if not timing.converged:
         row += f"\nthat solve missed rtol, with the residual {timing.residual:.2e}"
     return row
