@@ -132,7 +132,10 @@ for change, message in [
     ({"ratings": on_last(first_cell, own)}, rf"ratings\[{X.row[0]}, {X.col[0]}\] {shared}"),
     ({"ratings": on_last(first_cell, own).T}, rf"ratings\[{X.col[0]}, {X.row[0]}\] {shared}"),
     ({"ratings": on_last(np.ones((5, 17)), own)}, "different shapes of ratings"),
-    ({"ratings": on_last(np.full(X.shape, np.inf), own)}, rf"on rank {comm.size - 1}: ratings\[.*must be finite"),
+    (
+        {"ratings": on_last(np.full(X.shape, np.inf), own)},
+        rf"on rank {comm.size - 1}: ratings\[.*must be finite",
+    ),
     ({"ratings": scipy.sparse.coo_array(X.shape)}, "no observed cell"),
     ({"weights": np.zeros(X.shape)}, "not all be zero"),
     ({"rank": on_last(3, 2)}, "different values of rank"),
