@@ -8,30 +8,29 @@ from gnopt.cli.experiment import FactorizationExperiment, RatingsDialect
 from gnopt.cli.plots import line_plot
 from gnopt.cli.ratings import read_ratings
 from gnopt.cli.report import Report
-from gnopt.errors import InputError
 from gnopt.problems.factorization.fit import typical_bytes
 from gnopt.problems.factorization.saved import factors_bytes
 
 
 def factorize(experiment: FactorizationExperiment, report: Report) -> None:
     """Read the ratings, fit them, and attach the factors with their ids."""
-    if report.comm.size > 1:
-        raise InputError("a factorization runs on one rank; start it without mpiexec, or with one task")
+    comm = report.comm
     settings = experiment.factorization
     with report.phase("read"):
-        matrix, users, items = read_ratings(settings.ratings, settings)
-    mean = matrix.data.mean() if matrix.nnz else 0
-    report.say(
-        "ratings", f"{matrix.nnz:,} by {len(users):,} users of {len(items):,} items, with mean {mean:.4g}"
-    )
+        matrix, users, items = read_ratings(settings.ratings, settings, comm)
+    count = comm.total(matrix.nnz)
+    mean = comm.total((matrix.data / max(count, 1)).sum().item())
+    report.say("ratings", f"{count:,} by {len(users):,} users of {len(items):,} items, with mean {mean:.4g}")
 
     options = settings.model_dump(exclude={"ratings", *RatingsDialect.model_fields})
     with report.phase("train"):
-        fit = gnopt.factorize(placed(matrix, report.xp), **options)
+        fit = gnopt.factorize(placed(matrix, report.xp), **options, comm=comm)
     report.say("model", f"rank {fit.U.shape[1]}, regularization {fit.regularization:.3g}")
     describe_run(fit, report)
     report.results |= {"regularization": fit.regularization, "bias_regularization": fit.bias_regularization}
 
+    if comm.rank > 0:  # Only the first writes files.
+        return
     report.attach("factors.safetensors", factors_bytes(fit, settings.loss, users, items))
     seconds = [entry.seconds for entry in fit.history]
     values = [entry.value for entry in fit.history]
@@ -41,11 +40,14 @@ def factorize(experiment: FactorizationExperiment, report: Report) -> None:
 def dry_factorization(experiment: FactorizationExperiment, report: Report) -> None:
     """Print the memory, disk and work that the fit needs."""
     settings = experiment.factorization
-    matrix = read_ratings(settings.ratings, settings).matrix
+    comm = report.comm
+    matrix = read_ratings(settings.ratings, settings, comm).matrix
+    count = comm.total(matrix.nnz)
     width = settings.rank + settings.biases
     parameters = sum(matrix.shape) * width
-    memory = typical_bytes(matrix.shape, matrix.nnz, width)
-    report.say("ratings", f"{matrix.nnz:,} in a matrix of {matrix.shape[0]:,} x {matrix.shape[1]:,}")
-    report.say("memory", f"about {format_bytes(memory)}, besides the program")
+    memory = typical_bytes(matrix.shape, count, width, comm.size)
+    where = " on each rank" if comm.size > 1 else ""
+    report.say("ratings", f"{count:,} in a matrix of {matrix.shape[0]:,} x {matrix.shape[1]:,}")
+    report.say("memory", f"about {format_bytes(memory)}{where}, besides the program")
     report.say("disk", f"about {format_bytes(8 * parameters)}")
-    report.say("work", f"a product takes {4 * matrix.nnz * width:.2g} multiply-adds")
+    report.say("work", f"a product takes {4 * count * width:.2g} multiply-adds")

@@ -1,4 +1,7 @@
-"""Sparse matrices from Matrix Market files and from SciPy's .npz, whose headers are checked first."""
+"""Sparse matrices from Matrix Market files and from SciPy's .npz, whose headers are checked first.
+
+With ranks, each gets a matrix of the whole shape, with only some of the cells.
+"""
 
 import io
 import itertools
@@ -12,9 +15,12 @@ import numpy as np
 import scipy.io
 import scipy.sparse
 
+from gnopt.backend import Array, Indices
 from gnopt.checks import require_memory
-from gnopt.cli.readers import stored_arrays
+from gnopt.cli.readers import StoredArray, stored_arrays
 from gnopt.errors import FormatError
+from gnopt.kernels.sparse_sweep import require_unpadded
+from gnopt.parallel import Communicator
 from gnopt.problems.factorization.fit import least_bytes
 from gnopt.text.streams import opened, require_bounded_expansion, split_lines, text_blocks
 
@@ -36,53 +42,128 @@ def is_matrix_market(path: Path, encoding: str) -> bool:
     return _BANNER in start.decode(encoding, "replace").lower()
 
 
-def read_matrix_market(path: Path, encoding: str) -> Any:
-    """The matrix in coordinate form. Every cell of a dense one is stored."""
+def read_matrix_market(path: Path, encoding: str, comm: Communicator) -> Any:
+    """The matrix in coordinate form. Every cell of a dense one is stored. Ranks take turns at its blocks."""
     require_bounded_expansion(path)
     with opened(path) as file:
         header, header_lines = _header(text_blocks(file, encoding))
-        rows, columns, entries, layout, field, _ = scipy.io.mminfo(io.BytesIO(header))
+        rows, columns, entries, layout, field, symmetry = scipy.io.mminfo(io.BytesIO(header))
+        if symmetry != "general" and rows != columns:
+            raise ValueError(f"it is {symmetry}, but not square")
     if layout == "array":
         entries = rows * columns
-    _require_room(path, (rows, columns), entries)
+    _require_room(path, (rows, columns), entries, comm)
+    if layout == "array":
+        entries = int(_column_lengths(rows, columns, symmetry).sum())
 
     # SciPy's reader stops without a word at the first character that is no part of a number, as in 4,5.
     # So it is only given lines that have been checked.
-    checked = io.BytesIO()
-    checked.write(header)
-    with opened(path) as file:
-        count = 0
-        for lines in _entry_lines(text_blocks(file, encoding), header_lines, layout, field):
+    checked = []
+    own_counts = []
+    count = 0
+    with comm.together(), opened(path) as file:
+        for lines in _entry_lines(text_blocks(file, encoding), header_lines, layout, field, comm):
+            own_counts.append(len(lines))
             count += len(lines)
             if count > entries:
                 raise ValueError(f"it has more than the {entries:,} entries that its header gives")
-            checked.write("".join(lines).replace("\r", "\n").encode())
-        checked.write(b"\n")
-        checked.seek(0)
-        matrix = scipy.io.mmread(checked)
-    if scipy.sparse.issparse(matrix):
+            checked.append("".join(lines).replace("\r", "\n").encode())
+    counts = comm.sum(np.array(own_counts))
+    if counts.sum() != entries:
+        raise FormatError(
+            f"{path} cannot be read: it has {counts.sum():,} entries, but its header gives {entries:,}"
+        )
+
+    # This rank's lines make a file of their own. Those of a dense matrix are read as one column.
+    own_header = f"%%MatrixMarket matrix coordinate {field} {symmetry}\n{rows} {columns} {count}\n"
+    if layout == "array":
+        own_header = f"%%MatrixMarket matrix array {field} general\n{count} 1\n"
+    own_file = io.BytesIO(b"".join([own_header.encode(), *checked, b"\n"]))
+    del checked
+    with comm.together(), opened(path):  # SciPy's complaints are about this file.
+        matrix = scipy.io.mmread(own_file) if count or layout != "array" else np.zeros(0)
+    if layout != "array":
         return matrix
-    cells = np.indices(matrix.shape).reshape(2, -1)
-    return scipy.sparse.coo_array((matrix.ravel(), tuple(cells)), matrix.shape)
+    others_before = np.cumsum(counts - own_counts)
+    places = np.arange(count) + np.repeat(others_before, own_counts)
+    return _dense_cells(matrix.ravel(), places, (rows, columns), symmetry, comm)
 
 
-def read_sparse_npz(path: Path) -> Any:
-    """What ``scipy.sparse.save_npz`` wrote, in its own sparse format."""
+def _column_lengths(rows: int, columns: int, symmetry: str) -> Indices:
+    """How many entries a dense file has for each column: the lowest, if symmetry gives the others."""
+    if symmetry == "general":
+        return np.full(columns, rows)
+    return rows - np.arange(columns) - (symmetry == "skew-symmetric")
+
+
+def _dense_cells(
+    values: Array, places: Indices, shape: tuple[int, int], symmetry: str, comm: Communicator
+) -> Any:
+    """The cells for the values at these places in a dense file, with their mirror images if it has any."""
+    ends = np.cumsum(_column_lengths(*shape, symmetry))
+    columns = np.searchsorted(ends, places, "right")
+    rows = shape[0] - (ends[columns] - places)
+    parts = [(values, rows, columns)]
+    if symmetry != "general":
+        sign = -1 if symmetry == "skew-symmetric" else 1
+        is_below = rows > columns
+        parts.append((sign * values[is_below], columns[is_below], rows[is_below]))
+    if symmetry == "skew-symmetric":
+        diagonal = np.arange(shape[0])[comm.share(shape[0])]
+        parts.append((np.zeros(len(diagonal), values.dtype), diagonal, diagonal))
+    values, rows, columns = map(np.concatenate, zip(*parts, strict=True))
+    return scipy.sparse.coo_array((values, (rows, columns)), shape)
+
+
+def read_sparse_npz(path: Path, comm: Communicator) -> Any:
+    """What ``scipy.sparse.save_npz`` wrote, in coordinate form. Each rank takes a run of its entries."""
     arrays = stored_arrays(path)
     if not {"format", "shape", "data"} <= arrays.keys() or arrays["shape"].shape != (2,):
         raise FormatError(f"{path} cannot be read: it is not a matrix from scipy.sparse.save_npz")
-    require_memory(sum(array.nbytes for array in arrays.values()), f"reading {path}")
-    with opened(path) as file:
+    require_memory(sum(array.nbytes for array in arrays.values()) / comm.size, f"reading {path}")
+    with comm.together(), opened(path) as file:
         rows, columns = (int(side) for side in arrays["shape"].read())
-        _require_room(path, (rows, columns), math.prod(arrays["data"].shape))
-        matrix = scipy.sparse.load_npz(file)
+        _require_room(path, (rows, columns), math.prod(arrays["data"].shape), comm)
+        matrix = None
+        if comm.size > 1:
+            matrix = _own_entries(file, arrays, (rows, columns), comm)
+        is_whole = matrix is None
+        if matrix is None:
+            matrix = scipy.sparse.load_npz(file)
         if hasattr(matrix, "check_format"):
             matrix.check_format(full_check=True)
-    return matrix
+        require_unpadded(matrix, str(path))
+    cells = matrix.tocoo()
+    if not is_whole:
+        return cells
+    own = comm.share(cells.nnz)
+    return scipy.sparse.coo_array((cells.data[own], (cells.row[own], cells.col[own])), cells.shape)
 
 
-def _require_room(path: Path, shape: tuple[int, int], entries: int) -> None:
-    needed = least_bytes(shape, entries, width=1) + _ID_BYTES * sum(shape)
+def _own_entries(
+    file: Any, arrays: dict[str, StoredArray], shape: tuple[int, int], comm: Communicator
+) -> Any:
+    """Read only this rank's run of the entries. Return None for a format that does not list them singly."""
+    with np.load(file) as archive:
+        layout = archive["format"].astype(str).item()
+    file.seek(0)
+    if layout == "coo" and "row" in arrays:
+        own = comm.share(max(math.prod(arrays[name].shape) for name in ("data", "row", "col")))
+        places = (arrays["row"].read(own), arrays["col"].read(own))
+        return scipy.sparse.coo_array((arrays["data"].read(own), places), shape)
+    if layout not in ("csr", "csc"):
+        return None
+    starts = arrays["indptr"].read()
+    if not starts.size or starts[0] != 0 or np.any(np.diff(starts) < 0):
+        raise ValueError("its index pointer does not rise from 0")
+    own = comm.share(int(starts[-1]))
+    own_starts = np.clip(starts, own.start, own.stop) - own.start
+    compressed = (arrays["data"].read(own), arrays["indices"].read(own), own_starts)
+    return getattr(scipy.sparse, f"{layout}_array")(compressed, shape)
+
+
+def _require_room(path: Path, shape: tuple[int, int], entries: int, comm: Communicator) -> None:
+    needed = least_bytes(shape, entries, width=1, ranks=comm.size) + _ID_BYTES * sum(shape)
     require_memory(needed, f"the {shape[0]:,} x {shape[1]:,} matrix of {entries:,} entries in {path}")
 
 
@@ -99,8 +180,10 @@ def _header(blocks: Iterator[str]) -> tuple[bytes, int]:
     raise ValueError("it ends before the line that gives its sizes")
 
 
-def _entry_lines(blocks: Iterator[str], header_lines: int, layout: str, field: str) -> Iterator[list[str]]:
-    """The entries in each block. Any other line after the header must be blank or a comment."""
+def _entry_lines(
+    blocks: Iterator[str], header_lines: int, layout: str, field: str, comm: Communicator
+) -> Iterator[list[str]]:
+    """The entries in each block, or none if it is another rank's. Other lines must be blank or comments."""
     value = _INTEGER if "integer" in field else _REAL
     fields = [value] * _VALUES_OF_FIELD.get(field, 1)
     if layout == "coordinate":
@@ -108,10 +191,10 @@ def _entry_lines(blocks: Iterator[str], header_lines: int, layout: str, field: s
     entry = re.compile(r"[ \t]*+" + r"[ \t]++".join(fields) + r"\s*+", re.ASCII)
 
     lines_before = 0
-    for block in blocks:
+    for turn, block in enumerate(blocks):
         lines = split_lines(block)
         skipped = max(header_lines - lines_before, 0)
-        body = lines[skipped:]
+        body = lines[skipped:] if turn % comm.size == comm.rank else []
         entries = list(filter(entry.fullmatch, body))
         if len(entries) < len(body):
             for number, line in enumerate(body, lines_before + skipped + 1):

@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
-from gnopt.backend import Array
+from gnopt.backend import Array, Indices
 from gnopt.cli.experiment import RatingsDialect
 from gnopt.errors import InputError
+from gnopt.parallel import Communicator
 from gnopt.text.numbers import MISSING, NumberStyle, is_numeric
 from gnopt.text.rows import Row, filled_width
 from gnopt.text.table import Table, could_be_one_number, usual_width
@@ -70,13 +71,17 @@ class RatingTable(Table):
             message += "; near the top, no line has all three"
         return InputError(message)
 
-    def require_no_timestamps(self, ratings: Array) -> None:
-        """Refuse times in the ratings' place: in every line, or in a few that lack their rating."""
+    def require_no_timestamps(self, ratings: Array, entries: Indices, comm: Communicator) -> None:
+        """Refuse times in the ratings' place: in every line, or in a few that lack their rating.
+
+        ``entries`` are the places of this rank's ratings among all.
+        """
         is_time = _look_like_times(ratings)
-        if self.dialect.columns or not is_time.any():
+        if self.dialect.columns or not comm.anywhere(bool(is_time.any())):
             return
-        if np.all(abs(ratings[~is_time]) < _RATINGS_BELOW):
-            row = self.row_at(int(is_time.argmax()))
+        if not comm.anywhere(bool(np.any(abs(ratings[~is_time]) >= _RATINGS_BELOW))):
+            first_times = comm.join(entries[is_time][:1])
+            row = self.row_at(int(first_times.min()))
             text = row.cells[self.columns[2]].strip()
             cause = f"is {text!r}, which looks like a timestamp; if it is right, {_COLUMNS_HINT}"
             raise self.refusal(row, self.columns[2], cause)

@@ -1,173 +1,156 @@
-"""A sparse matrix from a Matrix Market file, a SciPy .npz, or lines of user, item and rating."""
+"""A sparse matrix from a Matrix Market file, a SciPy .npz, or lines of user, item and rating.
 
-import re
-import unicodedata
-from decimal import Decimal
+With ranks, each keeps only some of the cells. They take turns at the lines of a table: every rank splits all
+the lines, since only that tells where a quoted cell ends, but it converts and checks only its own.
+"""
+
+import gc
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
 
-from gnopt.backend import Array
+from gnopt.backend import Array, Indices
 from gnopt.checks import require_memory
 from gnopt.cli.experiment import RatingsDialect
 from gnopt.cli.matrix_files import is_matrix_market, read_matrix_market, read_sparse_npz
+from gnopt.cli.rating_ids import Ids
 from gnopt.cli.rating_table import RatingTable
 from gnopt.cli.readers import holds_arrays
 from gnopt.errors import FormatError, InputError
-from gnopt.kernels.sparse_sweep import require_unpadded
+from gnopt.parallel import Communicator
 from gnopt.problems.factorization.fit import least_bytes
-from gnopt.text.names import folded
 from gnopt.text.rows import Row
 from gnopt.text.survey import Survey
-
-_ROUNDED_ID = re.compile(r"\d[.,]\d{1,5}E\+\d\d")
-"""How a spreadsheet saves a number of twelve digits or more, by which distinct ids become one."""
-
-_ROUND_ID = re.compile(r"\d(\.\d+)?e\+\d\d", re.ASCII)
-"""How R writes a round number such as 100000, if its column is not of integers."""
-
-_INVISIBLE = re.compile(r"[\x00\u00ad\u200b\u2060\ufeff]")
-"""A NUL, a soft hyphen, spaces without width, and the byte-order mark that joining two files leaves."""
 
 _CHUNKS_BETWEEN_CHECKS = 100
 """How often the ratings that have been read so far are held against the memory."""
 
 
 class Ratings(NamedTuple):
-    """Row i of ``matrix`` is the user ``users[i]``, and column j the item ``items[j]``."""
+    """Row i of ``matrix`` is the user ``users[i]``, and column j the item ``items[j]``.
+
+    With ranks, the matrix has the whole shape but only this rank's cells, and the ids are all there are.
+    """
 
     matrix: Any
     users: list[str]
     items: list[str]
 
 
-def read_ratings(path: Path, dialect: RatingsDialect | None = None) -> Ratings:
-    """The format is recognised from the content, which may be gzipped."""
+def read_ratings(
+    path: Path, dialect: RatingsDialect | None = None, comm: Communicator | None = None
+) -> Ratings:
+    """The format is recognised from the content, which may be gzipped. Collective."""
     dialect = dialect or RatingsDialect()
+    comm = comm or Communicator()
     if path.stat().st_size and holds_arrays(path):
-        return _numbered(path, read_sparse_npz(path), first=0)
+        return _numbered(path, read_sparse_npz(path, comm), first=0, comm=comm)
     if is_matrix_market(path, dialect.encoding):
-        return _numbered(path, read_matrix_market(path, dialect.encoding), first=1)
-    return _from_table(RatingTable(path, dialect))
+        return _numbered(path, read_matrix_market(path, dialect.encoding, comm), first=1, comm=comm)
+    return _from_table(RatingTable(path, dialect), comm)
 
 
-def _numbered(path: Path, matrix: Any, first: int) -> Ratings:
+def _numbered(path: Path, matrix: Any, first: int, comm: Communicator) -> Ratings:
     """The ids are the numbers of the rows and columns, as the format counts them."""
-    require_unpadded(matrix, str(path))
     users = [str(first + row) for row in range(matrix.shape[0])]
     items = [str(first + column) for column in range(matrix.shape[1])]
     ratings = Ratings(matrix.tocoo(), users, items)
-    repeat = _first_repeat(ratings)
+    entries = comm.offset(matrix.nnz) + np.arange(matrix.nnz)
+    repeat = _first_repeat(ratings, entries, comm)
     if repeat is not None:
         raise FormatError(f"{path} cannot be read: {repeat.description}")
     return ratings
 
 
-class _Repeat(NamedTuple):
-    """An entry whose cell came before, and a clause that names it."""
+class _Lines(NamedTuple):
+    """Some lines of a table: the place of each among all the ratings, and what it says."""
 
-    entry: int
-    description: str
-
-
-class _Ids:
-    """Numbers the ids in one column, in the order in which they first appear."""
-
-    def __init__(self, table: RatingTable, column: int) -> None:
-        self._table = table
-        self._column = column
-        self._spellings: dict[str, str] = {}
-        self.numbers: dict[str, int] = {}
-
-    def numbered(self, chunk: list[Row]) -> Array:
-        numbers = []
-        for row in chunk:
-            number = self.numbers.get(row.cells[self._column])
-            if number is None:
-                number = self._number_of_unfamiliar(row)
-            numbers.append(number)
-        return np.array(numbers)
-
-    def _number_of_unfamiliar(self, row: Row) -> int:
-        text = unicodedata.normalize("NFC", row.cells[self._column].strip())
-        if text in self.numbers:
-            return self.numbers[text]
-        cause = self._fault(text)
-        if cause is not None:
-            raise self._table.refusal(row, self._column, cause)
-        self.numbers[text] = len(self.numbers)
-        return self.numbers[text]
-
-    def _fault(self, text: str) -> str | None:
-        """Why a new id is refused, as a clause, or None if it is sound."""
-        if not text:
-            return "id is empty"
-        if text in self._table.dialect.missing_ids:
-            return (
-                f"is {text!r}, which marks a missing id; if it is an id, set factorization.missing_ids = []"
-            )
-        if _ROUNDED_ID.fullmatch(text):
-            return f"is {text!r}, which a spreadsheet has rounded; export the ids as text"
-        if self._table.dialect.similar_ids == "refuse":
-            earlier = self._spellings.setdefault(_plain_spelling(text), text)
-            if earlier != text:
-                return (
-                    f"is {text!r}, but {earlier!r} came before; spell them alike, "
-                    'or if they do differ, set factorization.similar_ids = "keep"'
-                )
-        return None
+    entries: Indices
+    rows: Indices
+    columns: Indices
+    values: Array
 
 
-def _plain_spelling(text: str) -> str:
-    """An id without what typing or a data frame may change: case, spaces, a last period, ".0", 1e+05."""
-    plain = " ".join(folded(_INVISIBLE.sub("", text)).split()).removesuffix(".")
-    if _ROUND_ID.fullmatch(plain):
-        return f"{Decimal(plain):f}"
-    if plain.removesuffix(".0").isdigit():
-        return plain.removesuffix(".0")
-    return plain
-
-
-def _from_table(table: RatingTable) -> Ratings:
-    user_column, item_column, rating_column = table.columns
-    users = _Ids(table, user_column)
-    items = _Ids(table, item_column)
-    survey = Survey(table, [rating_column])
-    row_parts = []
-    column_parts = []
-    value_parts = []
+def _from_table(table: RatingTable, comm: Communicator) -> Ratings:
+    # The last rows, and whether row names repeat, show only to a rank that reads every line.
+    takes_turns = not (table.dialect.skip_last_rows or table.guessed_row_names)
+    readers = comm if takes_turns else Communicator()
+    users = Ids(table, table.columns[0], readers)
+    items = Ids(table, table.columns[1], readers)
+    survey = Survey(table, [table.columns[2]])
+    chunks = table.chunks_in_turns(readers.rank, readers.size)
+    parts = []
     count = 0
-    for index, chunk in enumerate(table.chunks()):
-        row_parts.append(users.numbered(chunk))
-        column_parts.append(items.numbered(chunk))
-        value_parts.append(table.numbers(chunk, [rating_column])[:, 0])
-        survey.add(chunk)
-        count += len(chunk)
-        if index % _CHUNKS_BETWEEN_CHECKS == 0:
-            needed = least_bytes((len(users.numbers), len(items.numbers)), count, width=1)
-            require_memory(needed, f"factorising the first {count:,} ratings in {table.path}")
+    with _without_cycle_collection():
+        for turn in itertools.count():
+            with readers.together():
+                chunk = next(chunks, None)
+            if not readers.anywhere(chunk is not None):
+                break
+            chunk = chunk or []
+            rows = users.numbered(chunk)
+            columns = items.numbered(chunk)
+            with readers.together():
+                values = table.numbers(chunk, [table.columns[2]])
+            survey = _surveyed_in_turn(survey, chunk, values, readers)
+
+            entries = count + readers.offset(len(chunk)) + np.arange(len(chunk))
+            lines = _Lines(entries, rows, columns, values[:, 0])
+            if not takes_turns:
+                lines = _Lines(*(array[comm.share(len(chunk))].copy() for array in lines))
+            parts.append(lines)
+            count += readers.total(len(chunk))
+            if turn % _CHUNKS_BETWEEN_CHECKS == 0:
+                needed = least_bytes((len(users.numbers), len(items.numbers)), count, 1, comm.size)
+                require_memory(needed, f"factorising the first {count:,} ratings in {table.path}")
     if not count:
         raise InputError(f"{table.path}: no line has a user, an item and a number")
 
-    values = np.concatenate(value_parts)
-    table.require_no_timestamps(values)
+    entries, rows, columns, values = map(np.concatenate, zip(*parts, strict=True))
+    del parts
+    table.require_no_timestamps(values, entries, comm)
     survey.finish()
-    matrix = scipy.sparse.coo_array((values, (np.concatenate(row_parts), np.concatenate(column_parts))))
+    matrix = scipy.sparse.coo_array((values, (rows, columns)), (len(users.numbers), len(items.numbers)))
     ratings = Ratings(matrix, list(users.numbers), list(items.numbers))
-    _require_no_size_line(table, ratings)
-    repeat = _first_repeat(ratings)
+    first_value = comm.total(float(values[entries == 0].sum()))
+    if first_value == count - 1:
+        _require_no_size_line(table, ratings)
+    repeat = _first_repeat(ratings, entries, comm)
     if repeat is not None:
         raise InputError(f"{table.place(table.row_at(repeat.entry))}: {repeat.description}")
     return ratings
 
 
+@contextmanager
+def _without_cycle_collection() -> Iterator[None]:
+    """Rows have no cycles, and looking for some among a long chunk's takes as long as reading it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _surveyed_in_turn(survey: Survey, chunk: list[Row], values: Array, comm: Communicator) -> Survey:
+    """A subtotal shows only against the rows above it, so the survey passes from each rank to the next."""
+    for rank in range(comm.size):
+        with comm.together():
+            if chunk and rank == comm.rank:
+                survey.add(chunk, values)
+        survey = comm.decide(survey, rank)
+    return survey
+
+
 def _require_no_size_line(table: RatingTable, ratings: Ratings) -> None:
-    """Refuse a first line that gives the rows, the columns and the number of lines after it."""
+    """Refuse a first line that gives the rows and the columns. Its value is the number of lines after it."""
     if table.header is not None or table.dialect.columns:
-        return
-    if ratings.matrix.data[0] != ratings.matrix.nnz - 1:
         return
     for ids in (ratings.users, ratings.items):
         are_indices = all(name.isdecimal() and len(name) < 20 for name in ids)
@@ -179,14 +162,37 @@ def _require_no_size_line(table: RatingTable, ratings: Ratings) -> None:
     )
 
 
-def _first_repeat(ratings: Ratings) -> _Repeat | None:
+class _Repeat(NamedTuple):
+    """An entry whose cell came before, and a clause that names it."""
+
+    entry: int
+    description: str
+
+
+def _first_repeat(ratings: Ratings, entries: Indices, comm: Communicator) -> _Repeat | None:
+    """``entries`` are the places of this rank's cells among all. Every rank gets the same answer."""
     matrix = ratings.matrix
-    cells = matrix.row.astype(np.int64) * len(ratings.items) + matrix.col
-    if np.diff(np.sort(cells)).all():
+    rows = matrix.row.astype(np.int64)
+
+    def to_judges(array: Array) -> Array:
+        """Send a number for each cell to the rank that gets all the copies of that cell."""
+        if comm.size == 1:
+            return array
+        judges = ((rows + matrix.col) % comm.size).astype(np.min_scalar_type(comm.size))
+        ends = np.cumsum(np.bincount(judges, minlength=comm.size))
+        return np.concatenate(comm.exchange(np.split(array[np.argsort(judges, kind="stable")], ends[:-1])))
+
+    cells = to_judges(rows * len(ratings.items) + matrix.col)
+    if not comm.anywhere(not np.diff(np.sort(cells)).all()):
         return None
-    is_first = np.zeros(len(cells), bool)
-    is_first[np.unique(cells, return_index=True)[1]] = True
-    index = int(is_first.argmin())
-    user = ratings.users[matrix.row[index]]
-    item = ratings.items[matrix.col[index]]
-    return _Repeat(index, f"user {user!r} has a duplicate rating of item {item!r}")
+
+    entries = to_judges(entries)
+    order = np.lexsort((entries, cells))
+    repeats = order[1:][np.diff(cells[order]) == 0]
+    own_first = None
+    if len(repeats):
+        first = repeats[entries[repeats].argmin()]
+        row, column = divmod(int(cells[first]), len(ratings.items))
+        description = f"user {ratings.users[row]!r} has a duplicate rating of item {ratings.items[column]!r}"
+        own_first = _Repeat(int(entries[first]), description)
+    return min(repeat for repeat in comm.gather(own_first) if repeat is not None)

@@ -72,9 +72,14 @@ class DelimitedFile:
         self.separator = dialect.separator or self._likeliest_separator(fewest_columns)
         self.sample = [stripped(row) for row in self._trial_rows(self.separator)]
 
-    def rows(self, empty_width: int | None = None) -> Iterator[Row]:
-        """The rows that are not blank, and those that have exactly ``empty_width`` cells."""
-        return self._split(self._blocks(), self.separator, strict=True, empty_width=empty_width)
+    def rows(self, empty_width: int | None = None, wanted: Iterable[bool] | None = None) -> Iterator[Row]:
+        """The rows that are not blank, and those that have exactly ``empty_width`` cells.
+
+        ``wanted`` says of each row in turn, blank or not, whether to look at it at all.
+        """
+        return self._split(
+            self._blocks(), self.separator, strict=True, empty_width=empty_width, wanted=wanted
+        )
 
     def starts_with_quote(self, row: Row) -> bool:
         """Whether the first cell of a row of the sample is quoted."""
@@ -99,7 +104,12 @@ class DelimitedFile:
                 ) from None
 
     def _split(
-        self, blocks: Iterable[str], separator: str, strict: bool, empty_width: int | None = None
+        self,
+        blocks: Iterable[str],
+        separator: str,
+        strict: bool,
+        empty_width: int | None = None,
+        wanted: Iterable[bool] | None = None,
     ) -> Iterator[Row]:
         """The rows in these blocks of text. Unless ``strict``, a quote may be left open."""
         first_line = 1  # Of the row that is being read.
@@ -121,12 +131,15 @@ class DelimitedFile:
         delimiter = _UNIT_SEPARATOR if separator == "::" else separator
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
         skipped = self._dialect.skip_rows
+        if wanted is None:
+            wanted = itertools.repeat(True)
         try:
-            for number, cells in enumerate(reader, 1):
-                # The first cell nearly always decides, and saves joining them all.
-                is_filled = cells and (cells[0].strip() or "".join(cells).strip())
-                if number > skipped and (is_filled or len(cells) == empty_width):
-                    yield Row(number, first_line, cells)
+            for number, is_wanted, cells in zip(itertools.count(1), wanted, reader, strict=False):
+                if is_wanted and number > skipped:
+                    # The first cell nearly always decides, and saves joining them all.
+                    is_filled = cells and (cells[0].strip() or "".join(cells).strip())
+                    if is_filled or len(cells) == empty_width:
+                        yield Row(number, first_line, cells)
                 first_line = reader.line_num + 1
         except csv.Error as error:
             raise InputError(

@@ -27,6 +27,7 @@ class Survey:
         self._table = table
         sample = [row for row in table.sample if len(row.cells) >= len(table.names)]
         has_numbers = np.isfinite(table.values(sample, columns)).any(axis=0)
+        self._has_numbers = has_numbers
         self._numeric = [columns[place] for place in np.flatnonzero(has_numbers).tolist()]
         text_columns = sorted(set(range(len(table.names))) - set(self._numeric))
         self._finder = SummaryFinder(len(self._numeric), text_columns, sample)
@@ -38,11 +39,13 @@ class Survey:
             self._open = {column: PointEvidence() for column in self._numeric}
         self._has_decimal_points = False
 
-    def add(self, chunk: list[Row]) -> None:
+    def add(self, chunk: list[Row], values: Array | None = None) -> None:
+        """``values`` are the chunk's in all the columns, if the caller has them anyway."""
         table = self._table
         if table.dialect.totals == "refuse":
+            numbers = table.values(chunk, self._numeric) if values is None else values[:, self._has_numbers]
             with np.errstate(all="ignore"):
-                self._refuse_summary(self._finder.add(chunk, table.values(chunk, self._numeric)))
+                self._refuse_summary(self._finder.add(chunk, numbers))
         if table.guessed_row_names:
             self._row_name_hashes.append(np.array([hash(row.cells[0]) for row in chunk]))
         for column, evidence in list(self._open.items()):

@@ -1,5 +1,6 @@
 """A table in a text file, as people save it: its header and its rows."""
 
+import bisect
 import itertools
 import re
 import unicodedata
@@ -24,6 +25,9 @@ _LONGEST_FOOTER = 10
 _CHUNK_ROWS = 2048
 _CHUNK_CELLS = 1 << 17
 """A chunk is large enough to repay NumPy's overhead, and takes under 10 MB."""
+
+_CHUNKS_IN_A_TURN = 16
+"""The ranks meet after each turn, for a few milliseconds. One of so many chunks takes ten times as long."""
 
 
 class Table:
@@ -65,24 +69,56 @@ class Table:
 
     def chunks(self, start: int = 0, stop: int | None = None) -> Iterator[list[Row]]:
         """The rows from ``start`` up to ``stop``, in lists that are small enough to convert at once."""
-        width = len(self.names)
-        # In one column, pandas writes a missing value as a quoted blank.
-        rows = self.file.rows(empty_width=width if self.keeps_empty_rows or width == 1 else None)
-        rows = itertools.dropwhile(lambda row: row.number <= self._last_preamble_row, rows)
+        rows = self._data_rows()
         if self.dialect.skip_last_rows:
             rows = _without_last(rows, self.dialect.skip_last_rows)
         rows = itertools.islice(rows, start, stop)
 
-        rows_per_chunk = min(_CHUNK_ROWS, _CHUNK_CELLS // max(width, 1) + 1)
         count = 0
-        while chunk := list(itertools.islice(rows, rows_per_chunk)):
-            for row in chunk:
-                if len(row.cells) != width:
-                    self._check_width(row)
+        while chunk := list(itertools.islice(rows, self._rows_per_chunk)):
             count += len(chunk)
-            yield chunk
+            yield self._of_checked_width(chunk)
         if start == 0 and stop is None:
             self._count = count
+
+    def chunks_in_turns(self, rank: int, ranks: int) -> Iterator[list[Row]]:
+        """One rank's chunks, if the ranks take turns at runs of the file's rows. A chunk may be empty.
+
+        The ranks' k-th chunks follow one another in the file. Several ranks cannot skip the last rows.
+        """
+        if ranks == 1:
+            yield from self.chunks()
+            return
+        assert not self.dialect.skip_last_rows
+        length = _CHUNKS_IN_A_TURN * self._rows_per_chunk
+        runs = (itertools.repeat(turn % ranks == rank, length) for turn in itertools.count())
+        rows = self._data_rows(wanted=itertools.chain.from_iterable(runs))
+        waiting: list[Row] = []
+        for last_number in itertools.count(length * ranks, length * ranks):
+            waiting += itertools.islice(rows, length - len(waiting))
+            if not waiting:
+                return
+            # If some of the run's rows were blank, those of a later run have made up the length.
+            count = bisect.bisect_right(waiting, last_number, key=lambda row: row.number)
+            yield self._of_checked_width(waiting[:count])
+            del waiting[:count]
+
+    def _data_rows(self, wanted: Iterable[bool] | None = None) -> Iterator[Row]:
+        width = len(self.names)
+        # In one column, pandas writes a missing value as a quoted blank.
+        rows = self.file.rows(width if self.keeps_empty_rows or width == 1 else None, wanted)
+        return itertools.dropwhile(lambda row: row.number <= self._last_preamble_row, rows)
+
+    @property
+    def _rows_per_chunk(self) -> int:
+        return min(_CHUNK_ROWS, _CHUNK_CELLS // max(len(self.names), 1) + 1)
+
+    def _of_checked_width(self, chunk: list[Row]) -> list[Row]:
+        width = len(self.names)
+        for row in chunk:
+            if len(row.cells) != width:
+                self._check_width(row)
+        return chunk
 
     @property
     def count(self) -> int:

@@ -30,6 +30,8 @@ _SUM_LABEL = re.compile(rf"\W*({_SUM_WORDS})\W*", re.IGNORECASE)
 _STATISTIC_LABEL = re.compile(rf"\W*({_STATISTIC_WORDS})\W*", re.IGNORECASE)
 _SUMMARY_PHRASE = re.compile(rf"\b({_SUM_WORDS}|{_STATISTIC_WORDS})\b", re.IGNORECASE)
 
+_DIGITS_AS_ZEROS = str.maketrans("123456789", "0" * 9)
+
 _COINCIDENCE = 1e-5
 """The chance of a coincidence below which a row that looks like any other is taken for a summary."""
 
@@ -148,8 +150,8 @@ class SummaryFinder:
         self._last: deque[tuple[Row, Array]] = deque(maxlen=_SUMMARY_ROWS)
         # A chance match at the top would put the first search out of step, so the second never restarts.
         self._searches = [
-            _SubtotalSearch(width, self._is_marked, restarts=True),
-            _SubtotalSearch(width, self._is_marked, restarts=False),
+            _SubtotalSearch(width, self._is_marked, self._has_marks, restarts=True),
+            _SubtotalSearch(width, self._is_marked, self._has_marks, restarts=False),
         ]
 
         # Row numbers leave no room for a word, so any text there stands out.
@@ -208,6 +210,17 @@ class SummaryFinder:
                 return True
         return False
 
+    def _has_marks(self, rows: list[Row]) -> bool:
+        """Whether any row is marked. Cells that differ only in their digits, as ids do, are read once."""
+        for column in self._text_columns:
+            joined = "\0".join([row.cells[column] for row in rows])
+            forms = set(joined.translate(_DIGITS_AS_ZEROS).split("\0"))
+            if column == 0 and self._is_numbered and not all(is_numeric(form.strip()) for form in forms):
+                return True
+            if any(map(_SUMMARY_PHRASE.search, forms)):
+                return True
+        return False
+
     def _usual(self, column: int, row: Row) -> set[str]:
         """What the sample's other rows have in this column."""
         return {other.cells[column] for other in self._sample if other.number != row.number}
@@ -233,7 +246,14 @@ class _SubtotalSearch:
     With ``restarts``, an unproven match begins a new group, and the evidence of successive groups adds up.
     """
 
-    def __init__(self, width: int, is_marked: Callable[[Row], bool], restarts: bool) -> None:
+    def __init__(
+        self,
+        width: int,
+        is_marked: Callable[[Row], bool],
+        has_marks: Callable[[list[Row]], bool],
+        restarts: bool,
+    ) -> None:
+        self._has_marks = has_marks
         self._is_marked = is_marked
         self._restarts = restarts
         self._group = _Group.of(np.zeros((0, width)))
@@ -249,6 +269,10 @@ class _SubtotalSearch:
         means_above = sums_above / np.maximum(counts_above, 1)[:, None]
         is_near_sum = _mostly_near(values, sums_above)
         is_near_mean = _mostly_near(values, means_above)
+        # A mean counts only if it is marked. Among ratings from 1 to 5, every 3 may be near one.
+        near_means = [rows[index] for index in np.flatnonzero(is_near_mean).tolist()]
+        if near_means and not self._has_marks(near_means):
+            is_near_mean[:] = False
 
         for index in np.flatnonzero(is_near_sum | is_near_mean).tolist():
             row = rows[index]

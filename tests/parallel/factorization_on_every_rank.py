@@ -1,22 +1,30 @@
 """Run under mpiexec by test_factorization_ranks.py. Each fit on the ranks is held against one rank's."""
 
+import gzip
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.io
 import scipy.sparse
 from mpi4py import MPI
 
 import gnopt
 from gnopt.backend import placed, to_host
+from gnopt.cli.experiment import RatingsDialect
+from gnopt.cli.main import main
+from gnopt.cli.ratings import read_ratings
 from gnopt.parallel import communicator
 from gnopt.problems.factorization.share import divided
+from gnopt.text import streams, table
 from tests.oracles import assert_close
 from tests.standin import MODULES
 
 comm = communicator(MPI.COMM_WORLD)
 rng = np.random.default_rng(0)
 is_last = comm.rank == comm.size - 1
+pytest.MonkeyPatch().setattr("gnopt.problems.factorization.share._FEW_COLUMNS", 0)
 
 SPLITS = {
     "rows": lambda X: X.row * comm.size // X.shape[0],
@@ -145,6 +153,91 @@ for change, message in [
 ]:
     with pytest.raises(gnopt.InputError, match=message):
         gnopt.factorize(**{"ratings": own, "rank": 2, "regularization": 1} | change, comm=comm)
+
+# Files, in turns of a few lines
+table._CHUNK_ROWS = 32
+table._CHUNKS_IN_A_TURN = 1
+streams._BLOCK_CHARACTERS = 100
+path = Path(sys.argv[1]) / "ratings"
+values = rng.normal(3, 1, X.nnz).round(3)
+lines = [f"u{X.row[k]},film {X.col[k]},{values[k]}\n" for k in rng.permutation(X.nnz)]
+
+
+def save(write, *content, **options):
+    def to_file():
+        with open(path, "wb") as file:
+            write(file, *content, **options)
+
+    comm.gather(None)  # The last file has been read.
+    comm.on_first(to_file)
+
+
+def save_lines(lines, packed=bytes):
+    save(lambda file: file.write(packed("".join(lines).encode())))
+
+
+def assert_divided(expected=None, **settings):
+    whole = read_ratings(path, RatingsDialect(**settings))
+    own = read_ratings(path, RatingsDialect(**settings), comm)
+    assert (own.users, own.items) == (whole.users, whole.items)
+    assert 0 < own.matrix.nnz < 0.7 * whole.matrix.nnz
+    assert comm.total(own.matrix.nnz) == whole.matrix.nnz
+    assert np.array_equal(comm.sum(own.matrix.toarray()), whole.matrix.toarray())
+    assert expected is None or np.array_equal(whole.matrix.toarray(), expected)
+
+
+def assert_refused_alike(message):
+    with pytest.raises(gnopt.GnoptError, match=message) as alone:
+        read_ratings(path)
+    with pytest.raises(type(alone.value)) as together:
+        read_ratings(path, comm=comm)
+    assert str(together.value).endswith(str(alone.value))
+
+
+save_lines(["user,item,rating\n", *lines[:50], "\n" * 200, "# a remark\n", *lines[50:]], gzip.compress)
+assert_divided()
+save_lines(['{},"{}\nthe sequel",{}'.format(*line.split(",")) for line in lines])
+assert_divided()
+save_lines([*lines, "the end\n"])
+assert_divided(skip_last_rows=1)
+save_lines(["user,item,rating\n", *(f'"{k}",{line}' for k, line in enumerate(lines))])
+assert_divided()
+
+subtotal = sum(float(line.split(",")[2]) for line in lines[:170])
+for line, message in [
+    (lines[3], "line 171: .* duplicate"),
+    ("u1,film 99,four\n", "line 171 .* not a finite number"),
+    ("U20,film 99,4\n", "line 171 .* 'u20' came before"),
+    (",film 99,4\n", "line 171 .* id is empty"),
+    ("u1,film 99,881250949\n", "line 171 .* timestamp"),
+    (f"Subtotal,films,{subtotal:.3f}\n", "line 171 is the sum"),
+]:
+    save_lines([*lines[:170], line, *lines[170:]])
+    assert_refused_alike(message)
+
+for layout in ("coo", "csr", "csc"):
+    save(scipy.sparse.save_npz, X.asformat(layout))
+    assert_divided(X.toarray())
+A = rng.standard_normal((9, 9)).round(2)
+for matrix, symmetry in [(A[:7], "general"), (A + A.T, "symmetric"), (A - A.T, "skew-symmetric")]:
+    for stored in (matrix, scipy.sparse.coo_array(matrix)):
+        save(scipy.io.mmwrite, stored, symmetry=symmetry)
+        assert_divided(matrix)
+save_lines(["%%MatrixMarket matrix coordinate real general\n", "2 2 2\n", "1 1 5\n"])
+assert_refused_alike("has 1 entries, but its header gives 2")
+
+save_lines(lines)
+experiment = path.with_name("fit.toml")
+settings = (
+    'output = "out"\n[factorization]\nratings = "ratings"\nrank = 2\nregularization = 1\nmax_iterations = 3'
+)
+comm.on_first(lambda: experiment.write_text(settings))
+assert main(["train", str(experiment)]) == 0
+saved = gnopt.load_factors(path.with_name("out") / "factors.safetensors")
+whole = read_ratings(path)
+alone = gnopt.factorize(whole.matrix, 2, regularization=1, max_iterations=3)
+assert (saved.users, saved.items) == (whole.users, whole.items)
+assert_close(np.r_[saved.U, saved.V], np.r_[alone.U, alone.V], 1e-6)
 
 # On a device, a wide matrix's cells pass through the host on their way to their owners.
 sys.modules.update(MODULES)

@@ -64,13 +64,15 @@ def test_a_stationary_point_of_the_stated_objective(loss, biases, rng):
     assert loss != "poisson" or min(low.U.min(), low.V.min()) >= 0
 
 
-def test_the_matrix_is_like_any_other(rng):
-    cells = observe(rng.standard_normal((8, 6)), 0.6, rng)
+@pytest.mark.parametrize("rows", [8, 5])
+def test_the_matrix_is_like_any_other(rows, rng, monkeypatch):
+    monkeypatch.setattr("gnopt.problems.factorization.share._FEW_COLUMNS", 0)  # The wide one is transposed.
+    cells = observe(rng.standard_normal((rows, 14 - rows)), 0.6, rng)
     low = gnopt.factorize(cells, 2, regularization=0.5, biases=True, max_iterations=1)
 
     def scores(x):
         G = x.reshape(14, 3)
-        return (G[:8, :2] @ G[8:, :2].T + G[:8, 2:] + G[8:, 2])[cells.coords]
+        return (G[:rows, :2] @ G[rows:, :2].T + G[:rows, 2:] + G[rows:, 2])[cells.coords]
 
     J = complex_step(scores, np.c_[np.r_[low.U, low.V], np.r_[low.row_offsets, low.column_offsets]].ravel())
     assert_matches(low.matrix, dense := J.T @ J + 0.5 * np.eye(42), rng)
@@ -104,6 +106,7 @@ def test_a_tiny_matrix_still_holds_cells_out(seed):
         ),
         ({"weights": np.ones((2, 3))}, r"weights has shape \(2, 3\)"),
         ({"weights": -np.ones((2, 2))}, "not negative"),
+        ({"ratings": np.full((2, 2), 1e308)}, "overflows"),
         ({"rank": 3}, "rank is 3"),
         ({"regularization": -1}, "regularization must be"),
     ],

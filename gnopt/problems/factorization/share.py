@@ -3,7 +3,7 @@
 A *unit* is a row or a column, with its row of U or of V. A rank holds the cells of its rows, and the
 parameters of its units. So U never travels, and all that is done for a unit is done by its owner alone. Only
 two things take a message, both of the size of V: a rank's cells need all of V, and a sum over a column's
-cells has a term from every rank. To keep those small, a wide matrix is transposed.
+cells has a term from every rank. To keep those small, a large wide matrix is transposed.
 
 The ranks exchange their cells once, to get there from whatever split the user had. Nothing that follows
 depends on that split.
@@ -20,6 +20,9 @@ from gnopt.errors import InputError
 from gnopt.kernels.sparse_sweep import canonical, with_values
 from gnopt.parallel import Communicator
 from gnopt.problems.factorization.cells import most_repeated_cell
+
+_FEW_COLUMNS = 4096
+"""A V of so few rows travels in well under a millisecond, so a transpose would gain nothing."""
 
 
 class Sides(NamedTuple):
@@ -149,7 +152,7 @@ def divided(comm: Communicator, cells: Sparse, weights: Array | None) -> tuple[S
         raise InputError("ratings has no observed cell")
 
     own = _Parcel(cells, weights)
-    is_transposed = cells.shape[0] < cells.shape[1]
+    is_transposed = cells.shape[1] > max(cells.shape[0], _FEW_COLUMNS)
     if is_transposed:
         own = own.transposed()
     shape = own.cells.shape

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gnopt.backend import Array, namespace
+from gnopt.errors import InputError
 from gnopt.kernels.sparse_sweep import with_values
 from gnopt.parallel import Communicator
 from gnopt.problems.factorization.problem import LowRank
@@ -69,6 +70,8 @@ def _leading_svd(share: Share, entries: Array, rank: int, rng: np.random.Generat
         right = comm.sum(T.T @ left, copy=False)
 
     basis, triangle = _divided_qr(comm, right[share.columns])
+    if not np.isfinite(triangle).all():
+        raise InputError("the loss or its gradient overflows; scale the values down")
     right_rotation, values, left_rotation = map(comm.broadcast, np.linalg.svd(triangle))
     left = left @ left_rotation.T
     right = basis @ right_rotation
