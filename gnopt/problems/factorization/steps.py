@@ -54,12 +54,13 @@ class DividedCurvature(Matrix):
 
     def own_product(self, vector: Array) -> Array:
         """Return K·v, of shape (own parameters, 1) like v."""
+        width = self.slopes.shape[1]
         grid = vector.reshape(self.slopes.shape)
         change = self.share.sides(grid * self.slopes)
         # dU·Vᵀ + U·dVᵀ = [U dU]·[dV V]ᵀ, which takes one sweep over the cells.
         left, right = self._doubled_partners
-        left[:, grid.shape[1] :] = change.left
-        right[:, : grid.shape[1]] = change.right
+        left[:, width:] = change.left
+        right[:, :width] = change.right
         terms = sweep(VALUES, self.share.cells, left, right, self.curvatures)
         image = self.slopes * self.share.partner_sums(terms, self.partners) + self.penalties * grid
         return image.reshape(-1, 1)
