@@ -24,7 +24,8 @@ def _named_files(experiment: Experiment | FactorizationExperiment) -> list[Path]
     """The data and the code. Weights, stores and approximations are checked when they are opened."""
     if isinstance(experiment, FactorizationExperiment):
         return [experiment.factorization.ratings]
-    named = [experiment.model.module, experiment.model.loss_function, experiment.solve.right_hand_side]
+    model = experiment.model
+    named: list[object] = [model.module, model.loss_function, experiment.solve.right_hand_side]
     for data in (experiment.data, experiment.validation):
         if data is not None:
             named += [data.inputs, data.targets]
