@@ -53,7 +53,10 @@ class Hessian(Matrix):
             images = [derivative.push_forward(directions[run]) for run in runs]
             return self.xp.concatenate(images).reshape(vectors.T.shape).T
 
-        return self.comm.sum(threaded_sum(term, range(len(self._terms)), self.xp.zeros_like(vectors)))
+        def own_sum() -> Array:
+            return threaded_sum(term, range(len(self._terms)), self.xp.zeros_like(vectors))
+
+        return self.comm.sum_of(own_sum, like=vectors)
 
     def _derivative_of_gradient(self, number: int) -> LinearMap:
         if number < len(self._kept):

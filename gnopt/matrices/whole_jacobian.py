@@ -22,14 +22,14 @@ class WholeJacobian:
         self.own = K.jacobian
         self._comm = K.comm
 
-    @property
+    @cached_property
     def row_count(self) -> int:
-        return sum(self._row_counts)
+        return self._comm.total(self.own.shape[0])
 
-    @property
+    @cached_property
     def own_rows(self) -> slice:
         """Where this rank's rows are among all."""
-        first = sum(self._row_counts[: self._comm.rank])
+        first = self._comm.offset(self.own.shape[0])
         return slice(first, first + self.own.shape[0])
 
     def apply_transpose(self, own_vectors: Array) -> Array:
@@ -56,17 +56,12 @@ class WholeJacobian:
         if rows is not None and self.own.gains_from_a_sketch():
             distinct_samples = len(np.unique(self._comm.join_of(self.own.sample_hashes)))
             draws = math.ceil(rows / max(distinct_samples, 1))
-        return [KroneckerFactors(*self._summed(sides)) for sides in self.own.kronecker_factors(draws)]
+        sides = self._comm.sum_all([side for layer in self.own.kronecker_factors(draws) for side in layer])
+        return list(map(KroneckerFactors, sides[::2], sides[1::2]))
 
-    def kronecker_diagonals(self, bases: Sequence[KroneckerFactors]) -> list[Array]:
-        return self._summed(self.own.kronecker_diagonals(bases))
+    def kronecker_diagonals(self, bases: Sequence[KroneckerFactors]) -> Sequence[Array]:
+        return self._comm.sum_all(self.own.kronecker_diagonals(bases))
 
     def unit_blocks(self) -> list[Array]:
-        return self._summed(self.own.unit_blocks())
-
-    def _summed(self, own_terms: Sequence[Array]) -> list[Array]:
-        return [self._comm.sum(term, copy=False) for term in own_terms]
-
-    @cached_property
-    def _row_counts(self) -> list[int]:
-        return self._comm.gather(self.own.shape[0])
+        # They are large, so each is summed where it lies.
+        return [self._comm.sum(blocks, copy=False) for blocks in self.own.unit_blocks()]

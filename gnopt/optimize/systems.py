@@ -46,10 +46,12 @@ class KrylovSystem:
         """Return the step for this gradient. Its prediction is for the model without damping."""
         if self.preconditioner is None:
             self.preconditioner = checked_build(self.method, self.K, damping, self._settings)
-        self.preconditioner = self.preconditioner.with_damping(damping)
+        P = self.preconditioner.with_damping(damping)
+        self.preconditioner = P
 
         M = cg.DampedMatrix(self.K, damping)
-        return truncated_step(M, self.preconditioner.precondition, gradient, peak(gradient), self._looseness)
+        is_agreed = P.agrees_over(self.K.comm)
+        return truncated_step(M, P.precondition, gradient, peak(gradient), self._looseness, is_agreed)
 
 
 def truncated_step(
@@ -58,17 +60,19 @@ def truncated_step(
     gradient: Array,
     scale: float,
     looseness: float,
+    is_agreed: bool = False,
 ) -> Step:
     """Iterate on M·v = −gradient until only the share ``looseness`` of the decrease is likely to be left.
 
     ``scale`` is the gradient's largest entry. Near a root that is so small that its square could underflow.
+    ``is_agreed`` is as in ``cg.iterate``.
     """
     b = -gradient[:, None].astype(np.float64) / scale
     v = M.K.xp.zeros_like(b)
     target = min(_LOOSEST_RESIDUAL, looseness) * M.norms(b)
 
     decrease = 0.0
-    for count, step in enumerate(cg.iterate(M, precondition, v, b, target), 1):
+    for count, step in enumerate(cg.iterate(M, precondition, v, b, target, is_agreed=is_agreed), 1):
         gain = float(step.lengths[0] * step.energies[0] / 2)
         decrease += gain
         # Nash and Sofer's rule: stop when as many iterations again, at this gain, would add little.

@@ -122,7 +122,7 @@ class Communicator:
         if self.size == 1:
             return array
         buffer = self.wire.buffer(array, copy)
-        for _, piece in self.wire.pieces(buffer):
+        for piece in self.wire.pieces(buffer):
             self.wire.call("Allreduce", wire.mpi().IN_PLACE, piece)
         return namespace(array).asarray(buffer)
 
@@ -131,17 +131,28 @@ class Communicator:
         if self.size == 1:
             return array
         buffer = self.wire.buffer(array, copy)
-        for _, piece in self.wire.pieces(buffer):
+        for piece in self.wire.pieces(buffer):
             self.wire.call("Bcast", piece, root)
         return namespace(array).asarray(buffer)
 
-    def broadcast_all(self, *arrays: Array) -> Sequence[Array]:
-        """Return rank 0's arrays, in one call. They are of float64, on the host, and shaped alike on all."""
-        if self.size == 1:
+    def sum_all(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        """Return the ``sum`` of each of several arrays of one dtype, in one call."""
+        return self._end_to_end(arrays, self.sum)
+
+    def broadcast_all(self, arrays: Sequence[Array]) -> Sequence[Array]:
+        """Return rank 0's copies of several arrays of one dtype, in one call."""
+        return self._end_to_end(arrays, self.broadcast)
+
+    def _end_to_end(self, arrays: Sequence[Array], call: Callable[..., Array]) -> Sequence[Array]:
+        if self.size == 1 or not arrays:
             return arrays
-        flat = self.broadcast(np.concatenate([array.ravel() for array in arrays]), copy=False)
-        pieces = np.split(flat, np.cumsum([array.size for array in arrays[:-1]], dtype=int))
-        return [piece.reshape(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
+        flat = call(namespace(arrays[0]).concatenate([array.ravel() for array in arrays]), copy=False)
+        results = []
+        start = 0
+        for array in arrays:
+            results.append(flat[start : start + array.size].reshape(array.shape))
+            start += array.size
+        return results
 
     def join_of(self, own_rows: Callable[[], Array]) -> Array:
         """Return ``join(own_rows())``, for a function that does not communicate."""
@@ -155,17 +166,11 @@ class Communicator:
             return rows
         if counts is None:
             counts = self.gather(len(rows))
-        xp = namespace(rows)
-        edges = np.cumsum([0, *counts])
-        whole = xp.empty((int(edges[-1]), *rows.shape[1:]), rows.dtype)
-        whole[edges[self.rank] : edges[self.rank + 1]] = rows
-
-        buffer = self.wire.buffer(whole, copy=False)
-        flat_edges = edges * math.prod(rows.shape[1:])
-        for start, piece in self.wire.pieces(buffer):
-            counts_in_piece = np.diff(np.clip(flat_edges - start, 0, len(piece)))
-            self.wire.call("Allgatherv", wire.mpi().IN_PLACE, (piece, counts_in_piece.tolist()))
-        return xp.asarray(buffer)
+        # A sum with zeros, since MPICH's Allgatherv took eight times as long when ranks shared cores.
+        start = sum(counts[: self.rank])
+        whole = namespace(rows).zeros((sum(counts), *rows.shape[1:]), rows.dtype)
+        whole[start : start + len(rows)] = rows
+        return self.sum(whole, copy=False)
 
     # Python values
 
@@ -218,6 +223,7 @@ class Communicator:
             return parcels
         outgoing = [b"" if rank == self.rank else _pickled(parcel) for rank, parcel in enumerate(parcels)]
         incoming = [bytearray() for _ in parcels]
+        self.traffic.array_bytes += sum(map(len, outgoing))
         longest = int(self.largest(max(map(len, outgoing))))
         step = max(1, wire.MESSAGE_BYTES // self.size)
         for start in range(0, longest, step):
@@ -260,6 +266,25 @@ class Communicator:
         for theirs in self.gather_large(own_results):
             results += theirs
         return results
+
+    @contextmanager
+    def split(self, group: int, group_count: int) -> Iterator["Communicator"]:
+        """Yield the communicator of the ranks in this rank's ``group``. No group is empty."""
+        if group_count == 1:
+            yield self
+        elif group_count == self.size:
+            yield Communicator()
+        else:
+            ranks = self.wire.call("Split", group, self.rank)
+            yield self.part(ranks)
+            ranks.Free()
+
+    def part(self, ranks: Any) -> "Communicator":
+        """Wrap an mpi4py communicator of some of these ranks. Its calls count in this one's ``traffic``."""
+        part = Communicator(ranks)
+        part.traffic = part.wire.traffic = self.traffic
+        part.wire.device_masks = self.wire.device_masks
+        return part
 
     def offset(self, count: int) -> int:
         """Return how many items the ranks before this one have, if this one has ``count``."""

@@ -29,11 +29,8 @@ def on_first_ranks(comm: Communicator, count: int, function: Callable[[Communica
     result = None
     failure = None
     if is_working:
-        part = Communicator(split)
-        part.traffic = part.wire.traffic = comm.traffic
-        part.wire.device_masks = comm.wire.device_masks
         try:
-            result = function(part)
+            result = function(comm.part(split))
         except Exception as error:
             failure = error
 

@@ -60,8 +60,8 @@ class Wire:
             return np.array(to_host(array), order="C")
         return np.asarray(to_host(array), order="C")
 
-    def pieces(self, buffer: Array) -> Iterator[tuple[int, Array]]:
-        """Yield flat views of a ``buffer`` that fit a message, each after the place at which it starts."""
+    def pieces(self, buffer: Array) -> Iterator[Array]:
+        """Yield flat views of a ``buffer`` that fit a message."""
         xp = namespace(buffer)
         self.traffic.array_bytes += buffer.nbytes
         flat = buffer.reshape(-1)
@@ -69,7 +69,7 @@ class Wire:
         for start in range(0, flat.size, step):
             if is_device(xp):  # MPI knows nothing of the kernels that are still under way.
                 xp.cuda.get_current_stream().synchronize()
-            yield start, flat[start : start + step]
+            yield flat[start : start + step]
 
     def _reaches(self, xp: Any) -> bool:
         """Return whether this is a device whose arrays MPI can take as they are."""

@@ -16,6 +16,7 @@ from gnopt.errors import InputError
 from gnopt.matrices.absent import AbsentMatrix
 from gnopt.matrices.base import Matrix, as_columns
 from gnopt.memory import memory_share
+from gnopt.parallel import Communicator
 from gnopt.pickling import PickledByValue
 from gnopt.storage import PathLike
 from gnopt.tensors import like
@@ -100,10 +101,10 @@ class Settings:
 
 
 def _memory_of_all_ranks(K: Matrix) -> float:
-    owner: object = K.comm.rank
-    if is_device(K.xp):  # Ranks on one device count it once.
-        owner = (socket.gethostname(), K.xp.cuda.Device().pci_bus_id)
-    shares = K.comm.merge({owner: memory_share(K.xp)})
+    if not is_device(K.xp):
+        return K.comm.total(memory_share(K.xp))
+    device = (socket.gethostname(), K.xp.cuda.Device().pci_bus_id)
+    shares = K.comm.merge({device: memory_share(K.xp)})  # Ranks on one device count it once.
     return sum(shares.values())
 
 
@@ -202,6 +203,10 @@ class Approximation(PickledByValue, ABC):
     def inverse_for_iterations(self, is_rough: bool) -> Callable[[Array], Array]:
         """Return the quickest ``precondition`` for many calls. If ``is_rough``, it may round to float32."""
         return self.precondition
+
+    def agrees_over(self, comm: Communicator) -> bool:
+        """Return whether ``precondition`` gives these ranks the same bits, if they give it the same."""
+        return self.is_divided and self.matrix.comm.size == comm.size
 
     def sample(self, count: int = 1, *, seed: int = 0, inverse: bool = False) -> Array:
         """``count`` columns drawn from N(0, P), or from N(0, P⁻¹) if ``inverse``."""

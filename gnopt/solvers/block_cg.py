@@ -6,7 +6,8 @@ with one. With the residuals R = B − MX, and the last iteration's directions D
     Q = an orthonormal basis of R,    Z = P⁻¹Q,    D ← Z − D·(DᵀW)⁻¹WᵀZ,    W = MD,
     α = (DᵀW)⁻¹DᵀR,    X ← X + Dα,    R ← R − Wα.
 
-The basis keeps DᵀW well conditioned, and leaves out columns that depend on the others.
+The basis keeps DᵀW well conditioned, and leaves out columns that depend on the others. With ranks, an
+iteration makes three MPI calls besides those of P: for the basis, for the product, and for α.
 
 O'Leary, "The block conjugate gradient algorithm and related methods", 1980.
 Dubrulle, "Retooling the method of block conjugate gradients", 2001.
@@ -16,7 +17,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from gnopt.backend import Array, is_device, to_host
+from gnopt.backend import Array, dots, is_device
 from gnopt.solvers.cg import DampedMatrix, Step
 
 FEWEST_COLUMNS = 8
@@ -54,6 +55,7 @@ def iterate(
     residual: Array,
     targets: Array,
     most_steps: int = 0,
+    is_agreed: bool = False,
 ) -> Iterator[Step]:
     """Do as ``cg.iterate`` does, one step at a time, and without step lengths.
 
@@ -81,30 +83,33 @@ def iterate(
         previous_norms = norms
         Q = _combined(R, to_basis)
         Z = precondition(Q)
-        new_energies = (from_basis * (_inner(M, Q, Z) @ from_basis)).sum(axis=0)
-        energies = M.K.comm.decide(np.where(is_searched, new_energies, energies))
+        if not is_agreed:
+            Z = M.agreed(Z)
+        new_energies = (from_basis * (Q.T @ Z @ from_basis)).sum(axis=0)
+        energies = np.where(is_searched, new_energies, energies)
         del Q
 
-        D = M.agreed(Z - _combined(D, inverse_curvature @ _inner(M, W, Z)))
+        D = Z - _combined(D, inverse_curvature @ (W.T @ Z))
         del Z, W
         W = M.times(D)
-        inverse_curvature = M.K.comm.decide(_inverse_if_definite(_inner(M, D, W)))
-        if inverse_curvature is None:
+        inverse_curvature = _inverse_if_definite(D.T @ W)
+        own_steps = inverse_curvature @ (D.T @ R)
+        # Each rank steps before it has heard rank 0's α, so that the new norms travel in the same call.
+        stepped = _less_combined(R, W, own_steps)
+        shared = M.K.comm.broadcast_all([own_steps, inverse_curvature, energies, dots(stepped, stepped, -2)])
+        steps, inverse_curvature, energies, squared_norms = shared
+        if np.isnan(steps).any():
             return
+        if (steps != own_steps).any():
+            stepped = _less_combined(R, W, steps)
+        R = stepped
+        norms = np.sqrt(squared_norms)
 
-        steps = inverse_curvature @ _inner(M, D, R)
         if len(active) == x.shape[1]:  # Indexing would copy x.
             x += _combined(D, steps)
         else:
             x[:, active] += _combined(D, steps)
-        R -= _combined(W, steps)
-        norms = M.norms(R)
         yield Step(active, np.zeros(len(active)), energies, norms, R)
-
-
-def _inner(M: DampedMatrix, left: Array, right: Array) -> Array:
-    """Return rank 0's leftᵀ·right."""
-    return M.K.comm.decide(to_host(left.T @ right))
 
 
 def _combined(vectors: Array, coefficients: Array) -> Array:
@@ -112,25 +117,32 @@ def _combined(vectors: Array, coefficients: Array) -> Array:
     return (coefficients.T @ vectors.T).T
 
 
+def _less_combined(R: Array, vectors: Array, coefficients: Array) -> Array:
+    """Return R − vectors·coefficients, in one new array."""
+    product = _combined(vectors, coefficients)
+    return np.subtract(R, product, out=product)
+
+
 def _basis_changes(M: DampedMatrix, R: Array, is_searched: Array) -> tuple[Array, Array]:
     """Return T and C, such that Q = R·T has orthonormal columns, and Q·C is R in the searched columns."""
-    gram = _inner(M, R, R) * np.outer(is_searched, is_searched)
+    gram = (R.T @ R) * np.outer(is_searched, is_searched)
     norms = np.sqrt(gram.diagonal())
     scales = np.where(norms > 0, norms, 1)
-    values, vectors = M.K.comm.decide(np.linalg.eigh(gram / np.outer(scales, scales)))
+    values, vectors = np.linalg.eigh(gram / np.outer(scales, scales))
+    values, vectors, scales = M.K.comm.broadcast_all([values, vectors, scales])
     is_kept = values > _INDEPENDENT * values[-1]
     singular_values = np.sqrt(values[is_kept])
     vectors = vectors[:, is_kept]
     return vectors / singular_values / scales[:, None], (vectors * singular_values).T * scales
 
 
-def _inverse_if_definite(curvature: Array) -> Array | None:
-    """Return the inverse of DᵀMD, or None unless that is clearly positive definite."""
+def _inverse_if_definite(curvature: Array) -> Array:
+    """Return the inverse of DᵀMD, or NaN unless that is clearly positive definite."""
     diagonal = curvature.diagonal()
     if not (np.isfinite(curvature).all() and (diagonal > 0).all()):
-        return None
+        return np.full_like(curvature, np.nan)
     scales = np.outer(diagonal**0.5, diagonal**0.5)
     values, vectors = np.linalg.eigh((curvature + curvature.T) / (2 * scales))
     if values[0] <= _INDEPENDENT * values[-1]:
-        return None
+        return np.full_like(curvature, np.nan)
     return (vectors / values) @ vectors.T / scales

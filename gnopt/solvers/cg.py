@@ -4,7 +4,9 @@ For a positive definite M, a preconditioner P ≈ M and the residual r = b − M
 
     z = P⁻¹r,   d ← z + (rᵀz / previous rᵀz)·d,   α = rᵀz / dᵀMd,   x ← x + αd,   r ← r − αMd.
 
-On a GPU the scalars stay there too, and the host reads a record of them after every step, or every few.
+With ranks that is three MPI calls, for the product and for two groups of scalars, and those of P. The new ‖r‖
+needs no call of its own, since it follows from the second group. On a GPU the scalars stay there too, and the
+host reads a record of them after every step, or every few.
 
 Hestenes and Stiefel, "Methods of conjugate gradients for solving linear systems", 1952.
 """
@@ -65,11 +67,11 @@ class DampedMatrix:
         """Return aᵀb column by column for each pair (a, b), on the host, of shape (pairs, k)."""
         # These avoid BLAS, whose idle threads would spin against those of K's product.
         stacked = self.K.xp.stack([dots(a, b, -2) for a, b in pairs])
-        return self.K.comm.decide(to_host(stacked))
+        return self.agreed(to_host(stacked))
 
     def dot(self, a: Array, b: Array) -> Array:
         """Return aᵀb column by column, on the host."""
-        return self.K.comm.decide(to_host(dots(a, b, -2)))
+        return self.agreed(to_host(dots(a, b, -2)))
 
     def norms(self, vectors: Array) -> Array:
         """Return the norm of each column, on the host."""
@@ -99,19 +101,23 @@ def iterate(
     residual: Array,
     targets: Array,
     most_steps: int = 0,
+    is_agreed: bool = False,
 ) -> Iterator[Step]:
     """Improve x in place, given its ``residual`` b − Mx, and yield each step. Both have shape (p, k).
 
     A column ends when ‖r‖ is at its target, which the caller may raise between steps, or when rounding or a
     singular M leaves its direction without curvature. A caller that will take up to ``most_steps``, and
-    need not see x after each, lets a GPU take several between two yields.
+    need not see x after each, lets a GPU take several between two yields. Unless P's result
+    ``is_agreed`` between the ranks, rank 0's is sent to the others.
     """
     active = np.flatnonzero(M.norms(residual) > targets)
     # Ranks must agree on every scalar, which they do through the host.
     is_fused = is_device(M.K.xp) and M.K.comm.size == 1 and x.dtype == np.float64
     if is_fused and 0 < len(active) <= _MOST_FUSED_COLUMNS:
         return _fused_steps(M, precondition, x, residual, active, targets, most_steps)
-    return _steps(M, precondition, x, residual, active, targets)
+    if is_agreed:
+        return _steps(M, precondition, x, residual, active, targets)
+    return _steps(M, lambda r: M.agreed(precondition(r)), x, residual, active, targets)
 
 
 def _steps(
@@ -131,11 +137,11 @@ def _steps(
     while len(active):
         z = precondition(r)
         energies = M.dot(r, z)
-        direction = M.agreed(z + direction * xp.asarray(energies / previous_energies))
+        direction = z + direction * xp.asarray(energies / previous_energies)
         del z  # For a large model, each vector that is alive during a product is most of a gigabyte.
         image = M.times(direction)
-        curvatures, squares, image_squares = M.dots(
-            (direction, image), (direction, direction), (image, image)
+        curvatures, squares, image_squares, residual_squares, overlaps = M.dots(
+            (direction, image), (direction, direction), (image, image), (r, r), (r, image)
         )
 
         norm_estimate = _checked_norm(M, norm_estimate, curvatures, squares, image_squares)
@@ -150,7 +156,7 @@ def _steps(
             x[:, active] += direction * alpha
         r -= image * alpha
         del image
-        norms = M.norms(r)
+        norms = _norms_after_step(M, r, residual_squares + lengths**2 * image_squares, lengths * overlaps)
         yield Step(active, lengths, energies, norms, r)
 
         unfinished = np.flatnonzero(can_step & (norms > targets[active]))
@@ -159,6 +165,14 @@ def _steps(
             active = active[unfinished]
             r = r[:, unfinished]
             direction = direction[:, unfinished]
+
+
+def _norms_after_step(M: DampedMatrix, r: Array, squares: Array, overlaps: Array) -> Array:
+    """Return ‖r‖ for r = a − b, given ‖a‖² + ‖b‖² and aᵀb. If half the digits cancel, it is measured."""
+    squared_norms = squares - 2 * overlaps
+    if (squared_norms > np.sqrt(np.finfo(r.dtype).eps) * squares).all():
+        return np.sqrt(squared_norms)
+    return M.norms(r)
 
 
 def _fused_steps(

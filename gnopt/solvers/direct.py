@@ -7,11 +7,14 @@ import numpy as np
 
 from gnopt.backend import Array
 from gnopt.matrices.base import Matrix
+from gnopt.parallel import Communicator
 from gnopt.solvers.approximation import Approximation, Settings, first_nonzero, gaussian
 from gnopt.solvers.bands import Bands
 from gnopt.solvers.base import Method
-from gnopt.solvers.cholesky import Cholesky
+from gnopt.solvers.cholesky import CholeskyFactor
+from gnopt.solvers.divided_cholesky import factorized, loaded_cholesky
 from gnopt.solvers.saved.archive import Archive, Arrays
+from gnopt.solvers.strips import Strip, Triangle
 
 
 class DirectMethod(Method):
@@ -31,8 +34,7 @@ class DirectMethod(Method):
         return order * K.costs.product + factorising
 
     def build(self, K: Matrix, damping: float, settings: Settings) -> "Direct":
-        bands = Bands(K.shape[0], K.comm)
-        return Direct(K, damping, Cholesky(_own_upper_triangle(K, bands), damping, bands=bands))
+        return Direct(K, damping, factorized(_upper_triangle(K), damping))
 
 
 class PlainMethod(Method):
@@ -49,17 +51,20 @@ DIRECT = DirectMethod()
 PLAIN = PlainMethod()
 
 
-def _own_upper_triangle(K: Matrix, bands: Bands) -> Array:
-    """Return this rank's rows of K, filled at least from the diagonal on."""
+def _upper_triangle(K: Matrix) -> Triangle:
+    """Return this rank's rows of K, from the diagonal on."""
+    bands = Bands(K.shape[0], K.comm)
     if K.comm.size == 1:
-        return K.dense_entries()
-    own = K.xp.zeros((len(bands.mine), K.shape[0]))
-    for rows, owner, local in bands:
-        from_diagonal = slice(rows.start, None)
-        (block,) = K.blocks([(rows, from_diagonal)], [owner])
-        if block is not None:
-            own[local, from_diagonal] = block
-    return own
+        return Triangle.of_rows(bands, K.dense_entries())
+    strips = []
+    for panel in bands.panels(K.shape[0] * K.dtype.itemsize):
+        first = panel.rows.start
+        block = K.block(panel.rows, slice(first, None))
+        for band in panel.bands:
+            if band.owner == K.comm.rank:
+                start = band.rows.start - first
+                strips.append(Strip(band, block[start : start + band.height, start:].copy()))
+    return Triangle(bands, strips, K.dtype, K.xp)
 
 
 class Direct(Approximation):
@@ -67,7 +72,7 @@ class Direct(Approximation):
 
     is_divided = True
 
-    def __init__(self, K: Matrix, damping: float, factor: Cholesky) -> None:
+    def __init__(self, K: Matrix, damping: float, factor: CholeskyFactor) -> None:
         super().__init__(K, damping, DIRECT)
         self.factor = factor
         self.is_singular = factor.is_singular()
@@ -108,7 +113,7 @@ class Direct(Approximation):
 
     @classmethod
     def from_arrays(cls, archive: Archive, K: Matrix, damping: float, built_by: Method) -> "Direct":
-        return cls(K, damping, Cholesky.from_arrays(archive, Bands(K.shape[0], K.comm), K.xp))
+        return cls(K, damping, loaded_cholesky(archive, damping, Bands(K.shape[0], K.comm), K.xp))
 
 
 class Identity(Approximation):
@@ -119,6 +124,9 @@ class Identity(Approximation):
     def __init__(self, K: Matrix, damping: float) -> None:
         super().__init__(K, damping, PLAIN)
         self._eigenvalue = first_nonzero(damping, 1.0)
+
+    def agrees_over(self, comm: Communicator) -> bool:
+        return True  # A division rounds alike on every processor.
 
     def apply(self, vectors: Array) -> Array:
         return vectors * self._eigenvalue

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, batches, is_device, to_host, tuned
+from gnopt.backend import Array, batches, is_device, tuned
 from gnopt.kernels.cuda.rows import FactoredRows
 from gnopt.matrices.base import Matrix
 from gnopt.matrices.rows import RowFactors, Rows
-from gnopt.solvers.bands import Bands
+from gnopt.solvers.bands import Bands, Panel
 from gnopt.solvers.saved.archive import Archive, Arrays, by_rows
+from gnopt.solvers.strips import Triangle
 from gnopt.threads import serial_blas, thread_count, threaded_map
 
 _HOST_COLUMNS = 256
@@ -55,27 +56,24 @@ class Factor:
         return self.own.nbytes
 
     def apply(self, vectors: Array) -> Array:
-        """Return B·V, of shape (r, k)."""
+        """Return this rank's rows of B·V. This does not communicate."""
         if self.own is None:
-            return self.bands.joined(vectors[:0])
+            return vectors[:0]
         pieces = self._for_pieces(lambda rows, run: rows.apply(vectors), vectors.shape[1])
         if len(pieces) == 1:  # Joining it would be one more launch on a GPU.
-            return self.bands.joined(pieces[0])
-        return self.bands.joined(self.xp.concatenate(pieces))
+            return pieces[0]
+        return self.xp.concatenate(pieces)
 
-    def apply_transpose(self, vectors: Array) -> Array:
-        """Return Bᵀ·U, of shape (p, k)."""
+    def apply_transpose(self, own_vectors: Array) -> Array:
+        """Return Bᵀ·U, of shape (p, k), given this rank's rows of U."""
         comm = self.bands.comm
+        columns = own_vectors.shape[1]
         if self.own is None:
-            return comm.sum(self.xp.zeros((self.width, vectors.shape[1]), self.dtype))
-        if comm.size > 1:
-            vectors = vectors[self.bands.mine]
-        total, *others = self._for_pieces(
-            lambda rows, run: rows.apply_transpose(vectors[run]), vectors.shape[1]
-        )
+            return comm.sum(self.xp.zeros((self.width, columns), self.dtype), copy=False)
+        total, *others = self._for_pieces(lambda rows, run: rows.apply_transpose(own_vectors[run]), columns)
         for term in others:
             total += term
-        return comm.sum(total)
+        return comm.sum(total, copy=False)
 
     def inner_products(self, rows: Rows) -> Array:
         """Return B·Cᵀ, of shape (r, k), for k rows C in B's dtype that are the same on every rank."""
@@ -117,35 +115,43 @@ class Factor:
             return None
         return FactoredRows(own.factors, own.samples)
 
-    def trace(self, gram: Array) -> float:
-        """Return ‖B‖_F², given ``gram()``."""
-        return float(to_host(self.bands.diagonal(gram)).sum(dtype=np.float64))
-
-    def gram(self) -> Array:
+    def gram(self) -> Triangle:
         """Return this rank's rows of the upper triangle of BBᵀ."""
         comm = self.bands.comm
         own = self.own
-        gram = self.xp.zeros((len(self.bands.mine), self.bands.count), self.dtype)
+        gram = Triangle.zeros(self.bands, self.dtype, self.xp)
 
         if comm.size == 1 and own is not None:
+            whole = gram.strips[0].entries
 
             def fill(cols: slice) -> None:
-                gram[: cols.stop, cols] = own[: cols.stop].inner_products(own[cols])
+                whole[: cols.stop, cols] = own[: cols.stop].inner_products(own[cols])
 
             width = tuned(self.xp, host=_HOST_COLUMNS, device=_DEVICE_COLUMNS)
             tallest_first = batches(self.bands.count, width)[::-1]
             threaded_map(fill, tallest_first, self.xp)
             return gram
 
-        # Each band of B passes from its owner to all, so no rank ever holds the whole.
-        for cols, owner, local in self.bands:
-            band = None
-            if own is not None and owner == comm.rank:
-                band = own[local]
-            band = comm.decide(band, owner)
-            if own is not None and local.stop > 0:
-                gram[: local.stop, cols] = own[: local.stop].inner_products(band)
+        # Each panel of B passes from its owners to all, so no rank ever holds the whole.
+        row_bytes = comm.largest(self.nbytes / max(len(self.bands.mine), 1))
+        for panel in self.bands.panels(row_bytes):
+            panel_rows = self._gathered(panel)
+            if own is not None and panel.local.stop > 0:
+                gram.set_columns(panel.rows, own[: panel.local.stop].inner_products(panel_rows))
         return gram
+
+    def _gathered(self, panel: Panel) -> Rows:
+        """Return the panel's rows on every rank, for inner products only."""
+        comm = self.bands.comm
+        own_bands = {}
+        for band in panel.bands:
+            if self.own is not None and band.owner == comm.rank:
+                rows = self.own[band.local]
+                # Inner products need no grids, whose p indices would outweigh a low band.
+                factors = [factor._replace(grid=factor.grid[:0]) for factor in rows.factors]
+                own_bands[band.rows.start] = replace(rows, factors=factors)
+        of_ranks = comm.gather_large(own_bands)
+        return Rows.stack([of_ranks[band.owner][band.rows.start] for band in panel.bands])
 
     def to_arrays(self) -> Arrays:
         """Return all the ranks' rows, still in factored form. Collective."""

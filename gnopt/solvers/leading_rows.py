@@ -55,5 +55,5 @@ class LeadingRows(rows.SampledAfterPilot):
         if math.isfinite(rounding) and rounding <= _HARMLESS_ROUNDING * damping:
             B = B.scaled(np.ones(count, pilot.source.dtype))
         gram = B.gram()
-        floor = max(0.0, least_shift(B.trace(gram), B.dtype) - damping)
+        floor = max(0.0, least_shift(gram.trace(), B.dtype) - damping)
         return Woodbury.from_gram(K, B, gram, damping, rows.SAMPLED, floor)

@@ -151,7 +151,8 @@ def _quadratures(M: cg.DampedMatrix, P: Approximation, draws: Array) -> Array:
     lengths: list[list[float]] = [[] for _ in range(count)]
     energies: list[list[float]] = [[] for _ in range(count)]
     targets = np.zeros(count)
-    steps = cg.iterate(M, P.precondition, M.K.xp.zeros_like(draws), draws, targets)
+    x = M.K.xp.zeros_like(draws)
+    steps = cg.iterate(M, P.precondition, x, draws, targets, is_agreed=P.agrees_over(M.K.comm))
 
     for step in progress_bar("log-determinant", steps):
         for column, length, energy in zip(step.active, step.lengths, step.energies, strict=True):

@@ -22,9 +22,9 @@ from gnopt.progress import progress_bar
 from gnopt.solvers.approximation import Settings, checked_diagonal, gaussian
 from gnopt.solvers.bands import Bands
 from gnopt.solvers.base import Method
-from gnopt.solvers.cholesky import solve_lower
 from gnopt.solvers.factor import Factor
 from gnopt.solvers.pivoting import pivoted_cholesky
+from gnopt.solvers.triangular import solve_lower
 from gnopt.solvers.woodbury import Woodbury, affordable_rank, woodbury_bytes
 
 DEFAULT_RANK = 512

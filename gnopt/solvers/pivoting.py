@@ -12,7 +12,7 @@ from scipy.linalg.lapack import dpstrf
 
 from gnopt.backend import Array, Indices, dots
 from gnopt.kernels.skeleton import pivot_on_coupling
-from gnopt.solvers.cholesky import solve_lower
+from gnopt.solvers.triangular import solve_lower
 
 _SMALLEST_PIVOT = 1e-8
 """Relative to its own diagonal entry. A variance that has shrunk further has lost half of its digits."""

@@ -5,6 +5,7 @@ gradients ends, the true residual is computed, and a new round starts from it fo
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -174,9 +175,10 @@ class Refinement:
         precondition = P.inverse_for_iterations(is_rough=rough is not None)
         targets = self._targets()
         steps_left = self._max_iterations - self.iterations
-        recurrence = cg.iterate
+        iterate = cg.iterate
         if self._uses_blocks and not P.built_by.is_exact:
-            recurrence = block_cg.iterate
+            iterate = block_cg.iterate
+        recurrence = partial(iterate, is_agreed=P.agrees_over(self.M.K.comm))
         if rough is None:
             return recurrence(self.M, precondition, x, self._residual, targets, steps_left)
         return mixed_precision.iterate(

@@ -25,8 +25,9 @@ from gnopt.parallel import Communicator
 from gnopt.solvers.approximation import Settings, gaussian
 from gnopt.solvers.bands import Bands
 from gnopt.solvers.base import Method
-from gnopt.solvers.cholesky import Cholesky
+from gnopt.solvers.divided_cholesky import pivots_of
 from gnopt.solvers.factor import Factor
+from gnopt.solvers.strips import Triangle
 from gnopt.solvers.woodbury import Woodbury, affordable_rank, least_shift, woodbury_bytes
 
 SETUP_PRODUCTS = 10
@@ -225,16 +226,16 @@ def _sample(
     B = weighted_rows(source, chosen, chances**-0.5)
     if B.dtype == np.float32:
         gram = B.gram()
-        rounding = least_shift(B.trace(gram), B.dtype)
+        rounding = least_shift(gram.trace(), B.dtype)
         if math.isfinite(rounding):
             # A floor grows with the shift that it is measured at, so the rounding must not stand in for λ.
-            floor = _floor(gram, B.bands, chances, damping, rng)
+            floor = _floor(gram, chances, damping, rng)
             if damping + floor >= rounding:
                 return Woodbury.from_gram(K, B, gram, damping, SAMPLED, floor)
         del gram
         B = weighted_rows(K, chosen, chances**-0.5)
     gram = B.gram()
-    return Woodbury.from_gram(K, B, gram, damping, SAMPLED, _floor(gram, B.bands, chances, damping, rng))
+    return Woodbury.from_gram(K, B, gram, damping, SAMPLED, _floor(gram, chances, damping, rng))
 
 
 def drawn_rows(K: Matrix, scores: Array, count: int, rng: np.random.Generator) -> tuple[Indices, Array]:
@@ -276,14 +277,15 @@ def _systematic_sample(
     interval_ends = np.cumsum(own_chances) + start
     drawn = np.flatnonzero(np.diff(np.floor(interval_ends), prepend=np.floor(start)))
 
-    chosen = comm.join(drawn + first_row)[:count]
-    chances = comm.join(own_chances[drawn])[:count]
+    counts = comm.gather(len(drawn))
+    chosen = comm.join(drawn + first_row, counts)[:count]
+    chances = comm.join(own_chances[drawn], counts)[:count]
     if len(chosen) == 0:  # A is zero, and any one row stands for it.
         return np.zeros(1, np.intp), np.ones(1)
     return chosen, chances
 
 
-def _floor(gram: Array, bands: Bands, chances: Array, damping: float, rng: np.random.Generator) -> float:
+def _floor(gram: Triangle, chances: Array, damping: float, rng: np.random.Generator) -> float:
     """Return the μ at which the effective dimension is about half the sample.
 
     That is what half of the sample leaves unexplained of a further row: the last Cholesky pivots of the Gram
@@ -293,8 +295,7 @@ def _floor(gram: Array, bands: Bands, chances: Array, damping: float, rng: np.ra
     if len(uncertain) < 2:
         return 0.0
     half = np.concatenate([np.flatnonzero(chances == 1), uncertain[: len(uncertain) // 2]])
-    half_gram, half_bands = bands.principal(gram, half)
-    pivots = to_host(Cholesky(half_gram, damping, bands=half_bands).pivots())
+    pivots = to_host(pivots_of(gram.principal(half), damping))
     last_count = max(1, int(_FLOOR_ROWS_SHARE * len(uncertain)))
     return max(0.0, float(pivots[-last_count:].mean()) - damping)
 

@@ -17,17 +17,22 @@ from typing import Any
 
 import numpy as np
 
-from gnopt.backend import Array, is_device
+from gnopt.backend import Array
 from gnopt.matrices.base import Matrix
 from gnopt.matrices.rows import Rows
 from gnopt.solvers.approximation import Approximation, first_nonzero, gaussian
 from gnopt.solvers.base import Method
-from gnopt.solvers.cholesky import FACTOR_ROUNDING, Cholesky
+from gnopt.solvers.cholesky import FACTOR_ROUNDING, CholeskyFactor
+from gnopt.solvers.divided_cholesky import factorized, loaded_cholesky
 from gnopt.solvers.factor import Factor
 from gnopt.solvers.saved.archive import Archive, Arrays
+from gnopt.solvers.strips import Triangle
 
 _SMALLEST_SHIFTS = {np.dtype(np.float64): 1e-14, np.dtype(np.float32): 5e-7}
 """The least μ, relative to ‖B‖_F². Below it, cancellation would leave P⁻¹ indefinite."""
+
+_HARMLESS_ERROR = 0.1
+"""A preconditioner may be applied with this relative error. From about 1, P⁻¹ turns indefinite."""
 
 _DIFFERENCE_ROUNDINGS = 8
 """In ``row_forms``, the part of a row that B explains is wrong by up to about this many ε of the whole."""
@@ -49,7 +54,7 @@ class Woodbury(Approximation):
         built_by: Method,
         floor: float,
         trace: float,
-        factorize: Callable[[float], Cholesky],
+        factorize: Callable[[float], CholeskyFactor],
     ) -> None:
         super().__init__(K, damping, built_by)
         self._B = B
@@ -63,11 +68,10 @@ class Woodbury(Approximation):
 
     @staticmethod
     def from_gram(
-        K: Matrix, B: Factor, gram: Array, damping: float, built_by: Method, floor: float = 0
+        K: Matrix, B: Factor, gram: Triangle, damping: float, built_by: Method, floor: float = 0
     ) -> "Woodbury":
-        """Return BᵀB + (λ + floor)·I. It takes over the array ``gram``, which is ``B.gram()``."""
-        factorize = partial(Cholesky, gram, bands=B.bands)
-        return Woodbury(K, B, damping, built_by, floor, B.trace(gram), factorize)
+        """Return BᵀB + (λ + floor)·I. It takes over ``gram``, which is ``B.gram()``."""
+        return Woodbury(K, B, damping, built_by, floor, gram.trace(), partial(factorized, gram))
 
     def _least_shift(self) -> float:
         return least_shift(self.trace, self._B.dtype)
@@ -78,7 +82,7 @@ class Woodbury(Approximation):
             return
         B = self._B.in_float64()
         shift = first_nonzero(self.damping + self.floor, 1.0)
-        self._core = Cholesky(B.gram(), shift, bands=B.bands)
+        self._core = factorized(B.gram(), shift)
         self._B = B
         self.shift = shift + float(self._core.jitter)
 
@@ -87,9 +91,10 @@ class Woodbury(Approximation):
     def inverse_for_iterations(self, is_rough: bool) -> Callable[[Array], Array]:
         if not is_rough:
             self._widen()
-        solve_core: Callable[[Array], Array] = self._core.solve
-        if is_device(self.matrix.xp) and not self.built_by.is_exact:
-            solve_core = self._core.solve_by_products()
+        solve_core: Callable[[Array], Array] = self._core.solve_own_rows
+        if not self.built_by.is_exact:
+            # A relative residual ρ in the core moves P⁻¹v by up to ρ·‖B‖²/μ of itself, in the norm of P.
+            solve_core = self._core.quick_solver(_HARMLESS_ERROR * self.shift / max(self.trace, self.shift))
         fused = self._B.fused()
 
         def inverse(vectors: Array) -> Array:
@@ -102,15 +107,14 @@ class Woodbury(Approximation):
     def row_forms(self, rows: Rows, size: int, rtol: float) -> Array | None:
         """Return C·P⁻¹·Cᵀ for each ``size`` adjacent rows C of a sample, of shape (groups, size, size).
 
-        That is (CCᵀ − WᵀW)/μ with W = L⁻¹BCᵀ, so no row is ever formed. The result is None if the difference
-        cancels so far that even float64 may miss ``rtol``. All ranks pass the same rows.
+        That is (CCᵀ − Wᵀ(BBᵀ + μI)⁻¹W)/μ with W = BCᵀ, so no row is ever formed. The result is None if the
+        difference cancels so far that even float64 may miss ``rtol``. All ranks pass the same rows.
         """
         B = self._B
         whole = rows.group_grams(size)
         with np.errstate(all="ignore"):  # An overflow of float32 fails the comparison below.
-            whitened = self._core.whiten(B.inner_products(rows.scaled(B.xp.ones(len(rows), B.dtype))))
-            grouped = whitened.T.astype(np.float64, copy=False).reshape(-1, size, self.rank)
-            remainders = whole - grouped @ grouped.mT
+            images = B.inner_products(rows.scaled(B.xp.ones(len(rows), B.dtype)))
+            remainders = whole - self._core.group_forms(images, size)
 
         squares = whole.diagonal(0, 1, 2)
         unexplained = remainders.diagonal(0, 1, 2)
@@ -134,15 +138,16 @@ class Woodbury(Approximation):
 
     def inverse_draws(self, rng: np.random.Generator, count: int) -> Array:
         """Return ``count`` columns drawn from N(0, P⁻¹), which may be rounded to float32."""
-        return self._inverse(self._core.solve, self._draws(rng, count))
+        return self._inverse(self._core.solve_own_rows, self._draws(rng, count))
 
     def _inverse(self, solve_core: Callable[[Array], Array], vectors: Array) -> Array:
-        coefficients = solve_core(self._B.apply(vectors.astype(self._B.dtype, copy=False)))
-        return (vectors - self._B.apply_transpose(coefficients)) / self.shift
+        """Return P⁻¹·V. ``solve_core`` takes this rank's rows, and returns them."""
+        own_coefficients = solve_core(self._B.apply(vectors.astype(self._B.dtype, copy=False)))
+        return (vectors - self._B.apply_transpose(own_coefficients)) / self.shift
 
     def _draws(self, rng: np.random.Generator, count: int) -> Array:
         coefficients = gaussian(self.matrix, rng, self.rank, count).astype(self._B.dtype, copy=False)
-        along_rows = self._B.apply_transpose(coefficients)
+        along_rows = self._B.apply_transpose(coefficients[self._B.bands.mine])
         return along_rows + math.sqrt(self.shift) * gaussian(self.matrix, rng, self.shape[0], count)
 
     def redamped(self, damping: float) -> "Woodbury":
@@ -163,7 +168,7 @@ class Woodbury(Approximation):
 
     def apply_inverse(self, vectors: Array) -> Array:
         self._widen()
-        return self._inverse(self._core.solve, vectors)
+        return self._inverse(self._core.solve_own_rows, vectors)
 
     def precondition(self, residuals: Array) -> Array:
         return self.apply_inverse(residuals)  # B sees to its own threads.
@@ -192,10 +197,10 @@ class Woodbury(Approximation):
     @classmethod
     def from_arrays(cls, archive: Archive, K: Matrix, damping: float, built_by: Method) -> "Woodbury":
         B = Factor.from_arrays(archive, K)
-        core = Cholesky.from_arrays(archive, B.bands, K.xp)
         # The same damping, floor and trace give the shift for which the core was factorised.
+        load_core = partial(loaded_cholesky, archive, bands=B.bands, xp=K.xp)
         floor = archive.number("floor")
-        return cls(K, B, damping, built_by, floor, archive.number("trace"), lambda shift: core)
+        return cls(K, B, damping, built_by, floor, archive.number("trace"), load_core)
 
 
 def least_shift(trace: float, dtype: np.dtype[Any]) -> float:

@@ -16,7 +16,8 @@ if is_standin := sys.argv[1] == "standin":
 comm, rng = MPI.COMM_WORLD, np.random.default_rng(0)
 xp = gnopt.use_device("cuda", comm)
 assert xp.cuda.Device().id == comm.rank % xp.cuda.runtime.getDeviceCount()
-gnopt.solvers.bands._PARALLEL_HEIGHT = 16
+gnopt.solvers.bands._PREFERRED_HEIGHT = 16
+gnopt.solvers.bands._PANEL_HEIGHT = 50
 
 net, X, b = mlp(12, 10, 3), rng.standard_normal((30, 12)), rng.standard_normal(163)
 K = gnopt.gauss_newton(net, xp.asarray(X[comm.rank :: comm.size]), comm=comm)

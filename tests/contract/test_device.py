@@ -102,7 +102,7 @@ def test_the_data_stay_on_the_device(standin, rng):
 
 def test_running_out_of_memory_names_the_budget(xp, monkeypatch):
     K = gnopt.gauss_newton(mlp(5, 3), xp.ones((4, 5)))
-    monkeypatch.setattr("gnopt.solvers.direct.Cholesky", lambda *_, **__: xp.empty(1 << 50))
+    monkeypatch.setattr("gnopt.solvers.direct.factorized", lambda *_, **__: xp.empty(1 << 50))
     with pytest.raises(gnopt.BudgetError, match="allocat.*; lower max_bytes$"):
         gnopt.solve(K, xp.ones(18), damping=1, method="direct")
     monkeypatch.setattr(K.jacobian, "gram_product", lambda _: xp.empty(1 << 50))

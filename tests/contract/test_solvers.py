@@ -49,7 +49,7 @@ def problem(kind, case, xp):
     + [("jacobian", case) for case in ("tall", "zero", "order 1")],
 )
 def test_solves_and_approximations(kind, case, xp, rng, monkeypatch):
-    monkeypatch.setattr("gnopt.solvers.bands._DEVICE_HEIGHT", 40)
+    monkeypatch.setattr("gnopt.solvers.packed_cholesky._DEVICE_HEIGHT", 40)
     K, dense = problem(kind, case, xp)
     damped, b = dense + 0.05 * np.eye(len(dense)), rng.standard_normal((len(dense), 2))
     unfit = (["kronecker", "units"] if kind not in NETWORKS else []) + (

@@ -17,7 +17,8 @@ from tests.oracles import assert_close, dense_gauss_newton, dense_jacobian, mlp,
 comm, folder = MPI.COMM_WORLD, Path(sys.argv[1])
 rng = np.random.default_rng(0)
 gnopt.parallel.wire.MESSAGE_BYTES = 4096 if comm.size > 2 else 256
-gnopt.solvers.bands._PARALLEL_HEIGHT = 16
+gnopt.solvers.bands._PREFERRED_HEIGHT = 16
+gnopt.solvers.bands._PANEL_HEIGHT = 50
 
 
 def share(array):

@@ -58,9 +58,9 @@ def check_network():
     between_steps = {}
     iterate = cg.iterate
 
-    def counted(M, *arguments):
+    def counted(M, *arguments, **options):
         calls = []
-        for step in iterate(M, *arguments):
+        for step in iterate(M, *arguments, **options):
             calls.append(M.K.comm.traffic.calls)
             yield step
             if len(calls) > 1:

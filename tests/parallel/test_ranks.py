@@ -89,7 +89,7 @@ def test_an_exception_on_one_rank_ends_a_command_with_one_error(mpi, place, fold
     code = f"""
 import sys, gnopt.cli.main
 if gnopt.launcher.launched()[1] == 1:
-    {place} = lambda *_: 1 / 0
+    {place} = lambda *_, **options: 1 / 0
 sys.exit(gnopt.cli.main.main(sys.argv[1:]))
 """
     result = python(

@@ -1,6 +1,8 @@
 """Run by test_ranks.py under mpiexec. The ranks round differently, as on unlike processors, yet agree."""
 
+import itertools
 import pickle
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from mpi4py import MPI
 import gnopt
 from gnopt import nn
 from gnopt.problems.uncertainty.inverse import base, sample_size
+from gnopt.solvers import block_cg, cg
 from gnopt.solvers.kronecker import RotatedDiagonal
 from gnopt.solvers.singular import Singular
 from tests.oracles import mlp
@@ -33,6 +36,8 @@ def assert_same(*results):
 
 np.linalg.eigh = skewed_eigh
 np.linalg.norm = skewed(np.linalg.norm)
+cg.dots = block_cg.dots = skewed(cg.dots)
+block_cg._combined = skewed(block_cg._combined)
 for kind in (RotatedDiagonal, Singular):
     for name in ("apply", "apply_inverse", "draw", "logdet"):
         setattr(kind, name, skewed(getattr(kind, name)))
@@ -52,6 +57,16 @@ for method in ("kronecker", "diagonal", "direct", "sampled", "low_rank", "hierar
     assert_same(gnopt.logdet(K, damping=0.1, preconditioner=P))
 with pytest.raises(gnopt.InputError, match="different settings"):
     P.sample(seed=comm.rank)
+
+# Each rank keeps a block's directions for itself, which must not slow the solve, however small the damping.
+B = rng.standard_normal((len(b), 8))
+alone = gnopt.gauss_newton(net, X)
+with mock.patch.object(block_cg, "pays", return_value=True):
+    for method, damping in itertools.product(["cg", "kronecker", "sampled"], [0.1, 1e-7]):
+        options = {"damping": damping, "method": method, "rank": 8}
+        solution = gnopt.solve(K, B, **options)
+        assert_same(solution.x, solution.history)
+        assert solution.iterations <= 2 + 1.5 * gnopt.solve(alone, B, **options).iterations
 
 run = gnopt.train(net, X[own], y[own], method="kronecker", weight_decay=1e-3, max_iterations=4, comm=comm)
 assert_same(run.loss, run.network.parameters)

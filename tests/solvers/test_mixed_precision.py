@@ -7,7 +7,7 @@ import pytest
 
 import gnopt
 from gnopt import nn
-from gnopt.solvers import cholesky, mixed_precision, rows
+from gnopt.solvers import mixed_precision, rows, triangular
 from gnopt.solvers.mixed_precision import RoughMatrix
 from tests.oracles import assert_close, dense_gauss_newton, mlp
 
@@ -131,6 +131,6 @@ def test_plain_iterations_that_were_asked_for_stay_in_float64(rough_products):
 
 @pytest.mark.parametrize("order", [1, 5, 23])
 def test_the_inverse_factor_reads_only_the_lower_triangle(order, monkeypatch):
-    monkeypatch.setattr(cholesky, "_LARGEST_DIRECT_INVERSE", 4)
+    monkeypatch.setattr(triangular, "_LARGEST_DIRECT_INVERSE", 4)
     packed = np.random.default_rng(order).random((order, order)) + order * np.eye(order)
-    assert_close(cholesky.inverse_of_lower(packed), np.linalg.inv(np.tril(packed)))
+    assert_close(triangular.inverse_of_lower(packed), np.linalg.inv(np.tril(packed)))

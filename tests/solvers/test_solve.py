@@ -135,7 +135,7 @@ def test_the_hierarchy_prints_its_levels():
 
 
 def test_direct_works_in_blocks(monkeypatch):
-    monkeypatch.setattr("gnopt.solvers.bands._SERIAL_HEIGHT", 100)
+    monkeypatch.setattr("gnopt.solvers.packed_cholesky._HOST_HEIGHT", 100)
     P = gnopt.approximate(K, damping=1, method="direct").with_damping(1e-3)
     assert_close(P @ B, DENSE @ B + 1e-3 * B)
     assert residual(DENSE, P.solve(B), B, 1e-3) < 1e-10

@@ -19,7 +19,7 @@ FUNCTIONS = """
     broadcast_to clip concatenate copy copyto count_nonzero cumsum diag diagonal diff dot einsum empty
     empty_like expand_dims eye flatnonzero flip full full_like hstack imag isclose max may_share_memory mean
     min moveaxis nonzero ones ones_like outer pad ravel real reshape searchsorted sort split squeeze stack sum
-    swapaxes take tensordot transpose tri tril zeros zeros_like arange
+    swapaxes take tensordot transpose tri tril triu zeros zeros_like arange
 """.split()
 LINALG = "det eigh inv norm qr svd".split()
 FFT = "fft fftshift ifft irfft rfft".split()

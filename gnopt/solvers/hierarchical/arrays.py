@@ -6,9 +6,10 @@ import numpy as np
 
 from gnopt.backend import Array, is_device
 from gnopt.matrices.base import Matrix
-from gnopt.solvers.cholesky import Cholesky, CholeskyState
+from gnopt.solvers.cholesky import Cholesky
 from gnopt.solvers.hierarchical.owners import subtree_owners
 from gnopt.solvers.hierarchical.tree import Level, Node, Split, Stack, Tree, stacked
+from gnopt.solvers.packed_cholesky import CholeskyState
 from gnopt.solvers.saved.archive import Archive, Arrays, Shape, by_blocks
 
 

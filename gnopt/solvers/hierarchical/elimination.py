@@ -21,11 +21,12 @@ from gnopt.matrices.absent import AbsentMatrix
 from gnopt.matrices.base import Matrix
 from gnopt.solvers.approximation import Approximation, Settings, first_nonzero, gaussian
 from gnopt.solvers.base import Method, checked_build
-from gnopt.solvers.cholesky import Cholesky, IndefiniteError
+from gnopt.solvers.cholesky import Cholesky
 from gnopt.solvers.hierarchical.arrays import Factored, hierarchy_from_arrays, hierarchy_to_arrays
 from gnopt.solvers.hierarchical.owners import by_parent, tiers_of, to_parents
 from gnopt.solvers.hierarchical.sweeps import Sweeps
 from gnopt.solvers.hierarchical.tree import Level, Node, Stack, Tree
+from gnopt.solvers.packed_cholesky import IndefiniteError
 from gnopt.solvers.saved.archive import Archive, Arrays
 from gnopt.threads import threaded_map
 

@@ -8,7 +8,6 @@ from gnopt.backend import Indices
 from gnopt.matrices.base import Matrix
 from gnopt.solvers.approximation import Settings, checked_diagonal
 from gnopt.solvers.base import Method
-from gnopt.solvers.cholesky import IndefiniteError
 from gnopt.solvers.hierarchical.compression import (
     BOOKKEEPING,
     DEFAULT_NUMBERS,
@@ -22,6 +21,7 @@ from gnopt.solvers.hierarchical.coupling import Aim
 from gnopt.solvers.hierarchical.distances import Distances
 from gnopt.solvers.hierarchical.elimination import Hierarchical
 from gnopt.solvers.hierarchical.survey import Survey, regression_stalls, surveyed
+from gnopt.solvers.packed_cholesky import IndefiniteError
 
 _THOROUGHNESSES = (1, 4, 16)
 """Samples can miss a coupling that few indices hold. If the largest do too, K has no geometry to go by."""

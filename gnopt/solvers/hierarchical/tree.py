@@ -10,7 +10,7 @@ import numpy as np
 
 from gnopt.backend import Array, Indices, is_device
 from gnopt.solvers.approximation import first_nonzero
-from gnopt.solvers.cholesky import solve_lower
+from gnopt.solvers.triangular import solve_lower
 
 PADDING = 1.25
 """On a device, a stack may take this many times the memory of its nodes, in return for fewer launches."""

@@ -13,7 +13,8 @@ from gnopt.kernels.sparse_cholesky import solve_backward, solve_forward
 from gnopt.matrices.base import Matrix
 from gnopt.solvers.approximation import Approximation, gaussian, peak
 from gnopt.solvers.base import Method
-from gnopt.solvers.cholesky import estimated_rounding, has_lost_pivot, least_jitter
+from gnopt.solvers.cholesky import estimated_rounding, has_lost_pivot
+from gnopt.solvers.packed_cholesky import least_jitter
 from gnopt.solvers.saved.archive import Archive, Arrays, reported_as_damage
 from gnopt.solvers.sparse.analysis import ENTRY_BYTES, inverse_of, ordered_triangle
 from gnopt.solvers.sparse.ldl import LIBRARY_ENTRY_BYTES, Parts, SparseLDL

@@ -24,7 +24,8 @@ from gnopt.matrices.base import Matrix
 from gnopt.matrices.rows import Rows
 from gnopt.matrices.whole_jacobian import WholeJacobian
 from gnopt.solvers.approximation import gaussian
-from gnopt.solvers.cholesky import Cholesky
+from gnopt.solvers.cholesky import CholeskyFactor
+from gnopt.solvers.divided_cholesky import factorized
 from gnopt.solvers.factor import Factor
 from gnopt.solvers.rotated_rows import RotatedRows
 from gnopt.solvers.rows import SAMPLED, drawn_rows, weighted_rows
@@ -99,7 +100,7 @@ class RowSample(Woodbury):
         draw: Draw,
         damping: float,
         trace: float,
-        factorize: Callable[[float], Cholesky],
+        factorize: Callable[[float], CholeskyFactor],
     ) -> None:
         super().__init__(K, B, damping, SAMPLED, 0.0, trace, factorize)
         self._drawn = draw
@@ -155,7 +156,7 @@ class RowSample(Woodbury):
         unbiased = 1 / np.maximum(chances - (1 - chances) * leverages, chances / _LARGEST_CORRECTION)
 
         growth = unbiased / weights
-        trace = self.matrix.comm.decide(float(to_host(self._core.state.diagonal_of_s) @ growth))
+        trace = self.matrix.comm.decide(float(to_host(self._core.diagonal_of_s) @ growth))
         if trace > _FLOAT32_CONDITION * self.damping:
             self._widen()
         scales = np.sqrt(growth).astype(self._B.dtype)
@@ -190,17 +191,18 @@ class RowSample(Woodbury):
         xp = self.matrix.xp
         chosen = np.unique(np.linspace(0, len(rows) - 1, _RECOMPUTED_ROWS).astype(int))
         columns = xp.concatenate([rows[i : i + 1].to_dense() for i in chosen]).T
-        y, remainders = self._fit(columns)
-        better = to_host(dots(remainders, remainders, 0) / self.damping + dots(y, y, 0))
+        own_y, remainders = self._fit(columns)
+        squared_y = self.matrix.comm.sum(dots(own_y, own_y, 0))
+        better = to_host(dots(remainders, remainders, 0) / self.damping + squared_y)
         found = to_host(forms.diagonal(0, 1, 2)).ravel()[chosen]
         errors = abs(found - better) / np.where(better > 0, better, 1)
         return self.matrix.comm.decide(float(errors.max()))
 
     def _fit(self, vectors: Array) -> tuple[Array, Array]:
-        """Return the Y of the least ‖V − BᵀY‖²/λ + ‖Y‖², in B's dtype, and V − BᵀY."""
+        """Return this rank's rows of the Y of the least ‖V − BᵀY‖²/λ + ‖Y‖², in B's dtype, and V − BᵀY."""
         images = self._B.apply(vectors.astype(self._B.dtype))
         with serial_blas():  # BLAS's own threads would go on spinning against those of the next product.
-            coefficients = self._core.solve(images)
+            coefficients = self._core.solve_own_rows(images)
         return coefficients, vectors - self._B.apply_transpose(coefficients)
 
     def solve_and_bound(self, residuals: Array) -> tuple[Array, Array]:
@@ -209,10 +211,13 @@ class RowSample(Woodbury):
         That is the least value of ‖r − Aᵀy‖²/λ + ‖y‖², so any y gives a bound. The sample's own best y is
         far tighter than y = 0, since most of a residual lies along K's large eigenvalues.
         """
-        coefficients, remainders = self._fit(residuals)
-        squared_y = (self._drawn.weights[:, None] * to_host(coefficients).astype(np.float64) ** 2).sum(axis=0)
-        bounds = to_host(dots(remainders, remainders, 0)) / self.damping + squared_y
-        return remainders / self.shift, self.matrix.comm.decide(bounds)
+        comm = self.matrix.comm
+        own_y, remainders = self._fit(residuals)
+        own_weights = self._drawn.weights[self._B.bands.mine, None]
+        own_squared_y = (own_weights * to_host(own_y).astype(np.float64) ** 2).sum(axis=0)
+        own_remainders = remainders[comm.share(len(remainders))]
+        own_bounds = to_host(dots(own_remainders, own_remainders, 0)) / self.damping + own_squared_y
+        return remainders / self.shift, comm.sum(own_bounds, copy=False)
 
 
 def row_sample(
@@ -266,11 +271,11 @@ def _sample(
     with np.errstate(all="ignore"):
         single = B.scaled(np.ones(len(rows), np.float32))
         gram = single.gram()
-        trace = single.trace(gram)
+        trace = gram.trace()
     if 0 < trace <= _FLOAT32_CONDITION * damping:
         B = single
     else:
         del single, gram
         gram = B.gram()
-        trace = B.trace(gram)
-    return RowSample(K, B, draw, damping, trace, partial(Cholesky, gram, bands=B.bands))
+        trace = gram.trace()
+    return RowSample(K, B, draw, damping, trace, partial(factorized, gram))

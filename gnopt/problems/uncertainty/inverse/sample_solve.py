@@ -92,10 +92,11 @@ def _iterate(M: DampedMatrix, P: RowSample, residual: Array, energies: Array, to
             directions = M.agreed(preconditioned - (preconditioned @ images.T) @ directions)
         images = M.times(directions.T).T
         with serial_blas():
-            mixing = xp.asarray(M.K.comm.decide(_orthonormalizer(to_host(directions @ images.T))))
+            mixing = _orthonormalizer(to_host(directions @ images.T))
+            lengths = to_host(residuals @ directions.T) @ mixing
+            mixing, lengths = map(xp.asarray, M.K.comm.decide((mixing, lengths)))
             directions = mixing.T @ directions
             images = mixing.T @ images
-            lengths = M.agreed(residuals @ directions.T)
             x[active] += lengths @ directions
             residuals -= lengths @ images
         energies[active] += to_host(lengths**2).sum(axis=1)
