@@ -1,4 +1,4 @@
-"""Run under mpiexec: the cost model of docs/clusters.md beside counted multiply-adds and bytes."""
+"""Run under mpiexec: the cost model of docs/scaling.md beside counted multiply-adds and bytes."""
 
 import tracemalloc
 
@@ -7,13 +7,15 @@ import pytest
 from mpi4py import MPI
 
 import gnopt
+from experiments import cost_model
 from gnopt.kernels import chain
 from tests.oracles import mlp
 
 comm, rng = MPI.COMM_WORLD, np.random.default_rng(0)
 n, R, r, widths = 600, comm.size, 384, (80, 24, 8)
 K = gnopt.gauss_newton(mlp(*widths, activation=gnopt.nn.Tanh), rng.random((n, 80))[comm.rank :: R], comm=comm)
-p, v, w = K.shape[0], rng.random(K.shape[0]), sum(widths[:-1]) + sum(widths[1:]) + 2
+p, c, w = cost_model.Network.of(*widths)
+v = rng.random(p)
 
 
 def sent(action):
@@ -34,18 +36,18 @@ def counted(a, b, out=None):
 
 multiply_adds, chain.product, chain.stacked_product = [], counted, counted
 assert sent(lambda: K @ v) == 8 * p * (R > 1)
-assert sum(multiply_adds) == n / R * (2 * 80 * 24 + 4 * 24 * 8)
+assert sum(multiply_adds) == n / R * c
 assert sent(lambda: K[:30, 50:90]) == 8 * 30 * 40 * (R > 1)
 
 # Compiling a kernel takes memory too, so another K uses them first, in case Numba has not cached them.
 for method, rank in [("low_rank", r), ("sampled", r), ("hierarchical", 32)]:
     gnopt.approximate(K.with_parameters(K.network.parameters), damping=1e-9, method=method, rank=rank)
 
-for method, numbers, exchanged in [
-    ("low_rank", r * (p + r + band(r)), p + 4 * r),
-    ("sampled", r * (w + r + band(r)), p + 4 * r),
-    ("direct", p * (p + band(p)), 3 * p),
-    ("hierarchical", None, None),
+for method, numbers in [
+    ("low_rank", r * (p + r + band(r))),
+    ("sampled", r * (w + r + band(r))),
+    ("direct", p * (p + band(p))),
+    ("hierarchical", None),
 ]:
     tracemalloc.start()
     P = gnopt.approximate(K, damping=1e-9, method=method, rank=r if numbers else 32)
@@ -64,6 +66,8 @@ for method, numbers, exchanged in [
         exchanged, shared = p + 2 * sum(crossing), 5 * p
         assert numbers <= 3 * 32 * p
         assert exchanged <= 2 * p
+    else:
+        exchanged = cost_model.inverse_messages(method, p, r, is_refined=True).numbers
     assert P.nbytes == pytest.approx(8 * (numbers / R + shared), rel=0.1), method
     assert traced < 1.1 * P.nbytes + 1e6, method
     assert sent(lambda P=P: P.solve(v)) == 8 * exchanged * (R > 1), method

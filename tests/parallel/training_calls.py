@@ -13,27 +13,7 @@ from gnopt.optimize.eigenbasis.blocks import Block
 from gnopt.optimize.eigenbasis.descent import Descent
 from gnopt.problems.training import pauses
 from tests.oracles import assert_close, mlp
-
-FROM_EVERY_RANK = ("gather", "alltoall", "scatter")
-
-
-class Recorder:
-    """An mpi4py communicator that lists the names of the methods that are called."""
-
-    def __init__(self, comm):
-        self.comm = comm
-        self.names = []
-
-    def __getattr__(self, name):
-        method = getattr(self.comm, name)
-
-        def recorded(*arguments, **options):
-            if not name.startswith("Get_"):
-                self.names.append(name)
-            return method(*arguments, **options)
-
-        return recorded
-
+from tests.parallel.recorder import Recorder, gathers
 
 world = MPI.COMM_WORLD
 comm = Recorder(world)
@@ -43,15 +23,9 @@ X = rng.standard_normal((48, 4))
 y = np.sin(X[:, :2])
 
 
-def calls_of(function, *arguments, **options):
-    start = len(comm.names)
-    function(*arguments, **options)
-    return comm.names[start:]
-
-
 def assert_no_gather(names):
     assert names
-    assert not [name for name in names if any(word in name.lower() for word in FROM_EVERY_RANK)], names
+    assert not gathers(names), names
 
 
 def calls_between_callbacks(model, **options):
@@ -87,13 +61,13 @@ def check_steps(model):
 
 def check_products(model):
     objective = gnopt.gauss_newton(model, X[own], y=y[own], comm=comm).objective
-    assert calls_of(objective.value) == calls_of(objective.gradient) == ["Allreduce"]
+    assert comm.calls_of(objective.value) == comm.calls_of(objective.gradient) == ["Allreduce"]
     hessian = gnopt.hessian(model, X[own], y[own], comm=comm)
-    assert calls_of(hessian.times, np.ones((hessian.shape[0], 2))) == ["Allreduce"]
+    assert comm.calls_of(hessian.times, np.ones((hessian.shape[0], 2))) == ["Allreduce"]
 
     kernel = gnopt.tangent_kernel(model, X[own], comm=comm)
     vectors = np.cos(np.arange(2.0 * y.size)).reshape(-1, 2)
-    assert calls_of(kernel.times, vectors) == ["Allreduce"] * 2  # One for Jᵀ, and one for J.
+    assert comm.calls_of(kernel.times, vectors) == ["Allreduce"] * 2  # One for Jᵀ, and one for J.
     assert_close(kernel @ vectors, gnopt.tangent_kernel(model, X)[:, :] @ vectors)
 
 
