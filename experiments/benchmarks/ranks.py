@@ -1,6 +1,6 @@
-"""One rank beside two, with a thread each: solves, and the Jacobian's build beside the disk's own rate.
+"""One rank beside two, with a thread each: solves, with and without latency, and the Jacobian's build.
 
-python ranks.py [solve | store] [FOLDER]
+python ranks.py [solve | latency | store] [FOLDER]
 """
 
 import json
@@ -21,15 +21,17 @@ from gnopt.storage import write_bytes
 
 SOLVES = [("classifier", "auto"), ("classifier", "hierarchical"), ("autoencoder", "auto"), ("wide", "auto")]
 ROUNDS = 3
+LATENCY_ROUNDS = 7
 STORED_SAMPLES = 2000
 PIECE_BYTES = 1 << 24
 
 
-def on_ranks(count, *job):
-    """Run ``on_this_rank`` under mpiexec. Return the largest seconds, bytes and peak megabytes of a rank."""
+def on_ranks(count, *job, latency=0):
+    """Run ``on_this_rank`` on ranks. Return the largest seconds, bytes, peak megabytes and calls."""
     mpiexec = Path(sys.executable).with_name("mpiexec")
     command = [mpiexec, "-n", str(count), sys.executable, __file__, "rank", *job]
     variables = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    variables["GNOPT_MPI_LATENCY"] = str(latency)
     finished = subprocess.run(command, env=variables, stdout=subprocess.PIPE, check=True)
     return json.loads(finished.stdout)
 
@@ -60,6 +62,7 @@ def on_this_rank(job, folder, name, method=None):
     small[:300, ::99]
     small.jacobian.columns([0])
 
+    calls_before = small.comm.traffic.calls
     if job == "solve":
         size, seconds = timed(solve)
     else:
@@ -68,7 +71,7 @@ def on_this_rank(job, folder, name, method=None):
         stored = gnopt.open_jacobian(folder, comm=comm)
         stored @ b
         stored[::31, 1::31]
-    results = comm.gather([seconds, size, peak_megabytes()])
+    results = comm.gather([seconds, size, peak_megabytes(), small.comm.traffic.calls - calls_before])
     if comm.rank == 0:
         print(json.dumps(np.max(results, axis=0).tolist()))
 
@@ -111,8 +114,8 @@ def compare_solves(folder):
         for _ in range(ROUNDS):
             alone.append(on_ranks(1, "solve", folder, name, method))
             paired.append(on_ranks(2, "solve", folder, name, method))
-        seconds_1, size_1, peak_1 = np.median(alone, axis=0)
-        seconds_2, size_2, peak_2 = np.median(paired, axis=0)
+        seconds_1, size_1, peak_1, _ = np.median(alone, axis=0)
+        seconds_2, size_2, peak_2, _ = np.median(paired, axis=0)
         print(
             f"{name:12}{method:13}{seconds_1:6.2f} s on 1 rank, {seconds_2:6.2f} s on 2: "
             f"{seconds_1 / seconds_2:.2f}x; P {size_1 / 1e6:.0f} and {size_2 / 1e6:.0f} MB a rank, "
@@ -121,11 +124,26 @@ def compare_solves(folder):
         )
 
 
+def compare_latencies(folder):
+    plain = []
+    delayed = []
+    for _ in range(LATENCY_ROUNDS):
+        plain.append(on_ranks(2, "solve", folder, "wide", "auto"))
+        delayed.append(on_ranks(2, "solve", folder, "wide", "auto", latency=0.001))
+    plain_seconds, *_, calls = np.median(plain, axis=0)
+    delayed_seconds, *_ = np.median(delayed, axis=0)
+    print(
+        f"wide on 2 ranks, {calls:.0f} calls: {plain_seconds:.2f} s, and {delayed_seconds:.2f} s with 1 ms "
+        f"added to each: {delayed_seconds / plain_seconds - 1:.1%} slower",
+        flush=True,
+    )
+
+
 def compare_stores(folder):
     for count in (1, 2):
         rounds = []
         for _ in range(ROUNDS):
-            seconds, size, peak = on_ranks(count, "store", folder, "classifier")
+            seconds, size, peak, _ = on_ranks(count, "store", folder, "classifier")
             clear(folder)
             after_pause = disk_rate(folder, size, pause=3)
             at_once = disk_rate(folder, size, pause=0)
@@ -143,6 +161,8 @@ def main(part=None, parent_folder="."):
     with tempfile.TemporaryDirectory(dir=parent_folder) as scratch:
         if part in (None, "solve"):
             compare_solves(scratch)
+        if part in (None, "latency"):
+            compare_latencies(scratch)
         if part in (None, "store"):
             compare_stores(scratch)
 
