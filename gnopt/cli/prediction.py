@@ -16,6 +16,7 @@ from gnopt.cli.remembered import dialect_to_predict
 from gnopt.cli.report import Report
 from gnopt.cli.table_data import stored_model
 from gnopt.errors import InputError
+from gnopt.nn.preparation import UnknownCells
 from gnopt.sharing import require_same_files
 from gnopt.tables.model import TableModel
 from gnopt.tables.search import posterior_draws
@@ -33,12 +34,12 @@ def predict(experiment: Experiment, path: Path, report: Report) -> None:
     with report.phase("load"):
         model, sample_shape = _model(experiment, report)
     with report.phase("read"), report.comm.together():
-        X, remarks = _inputs(path, model.network, sample_shape, experiment)
+        X, unknown, remarks = _inputs(path, model.network, sample_shape, experiment)
     for remark in remarks:
         report.say("warning", remark)
 
     with report.phase("predict"):
-        columns = report.comm.on_first(lambda: model.predictions(X))
+        columns = report.comm.on_first(lambda: model.predictions(X, unknown))
     report.say("predictions", f"{len(X):,} rows of {path}, with the columns {', '.join(columns)}")
     report.results |= {"table": str(path), "rows": len(X), "warnings": remarks}
     report.attach(PREDICTIONS, csv_bytes(columns))
@@ -65,15 +66,15 @@ def _model(experiment: Experiment, report: Report) -> tuple[TableModel, tuple[in
 
 def _inputs(
     path: Path, net: nn.Network, sample_shape: tuple[int, ...] | None, experiment: Experiment
-) -> tuple[Array, list[str]]:
-    """The network's inputs for a file's rows, and remarks on cells that training did not prepare for."""
+) -> tuple[Array, list[UnknownCells], list[str]]:
+    """The network's inputs for a file's rows, the cells that training did not prepare for, and remarks."""
     preparation = net.preparation
     names = preparation.input_columns
     if holds_arrays(path):
         name = experiment.data.inputs_name if len(stored_arrays(path)) > 1 else None
         array = read_array(path, name, "data.inputs_name")
         if preparation.encodings is None:
-            return preparation.inputs(array, sample_shape, net.dtype), []
+            return preparation.inputs(array, sample_shape, net.dtype), [], []
         frame = frame_in_memory(array, names, str(path))
     elif names is None:
         raise InputError(f"the network has no record of its columns' names, so {path} must hold an array")
@@ -82,4 +83,5 @@ def _inputs(
     if len(frame) == 0:
         raise InputError(f"{path} has no rows of data")
     remarks = preparation.remarks(frame)
-    return preparation.features(frame, net.dtype).reshape(len(frame), *(sample_shape or [-1])), remarks
+    X = preparation.features(frame, net.dtype).reshape(len(frame), *(sample_shape or [-1]))
+    return X, preparation.unknown_cells(frame), remarks

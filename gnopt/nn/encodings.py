@@ -1,7 +1,7 @@
 """How one column of a table becomes some of a network's inputs. ``tables.learning`` chooses among these.
 
 Each encoding is centred on its training rows, so features of zero stand for an average row. That is what a
-gap, or a category that training never saw, gets.
+gap, or a category that training never saw, gets. Such a cell is *unknown*, unless training saw gaps too.
 """
 
 import math
@@ -21,6 +21,9 @@ from gnopt.text.names import NAMES_SHOWN, folded
 
 _LARGEST_EXPONENT = 300.0
 """The square of its exponential still fits in float64."""
+
+_QUADRATURE_POINTS = 7
+"""They give the variance of a polynomial exactly, up to degree 6."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,14 @@ class Encoding(ABC):
     def remarks(self, frame: Frame, name: str, cells: Cells) -> list[str]:
         """Return a sentence for each kind of cell that training did not prepare for; or refuse them."""
 
+    @abstractmethod
+    def is_unknown(self, cells: Cells) -> Array:
+        """Return whether each cell is one that training did not prepare for."""
+
+    @abstractmethod
+    def alternatives(self) -> tuple[Array, Array]:
+        """Return features that an unknown cell may stand for, of shape (m, width), and their m chances."""
+
 
 @dataclass(frozen=True)
 class Numbers(Encoding):
@@ -125,6 +136,15 @@ class Numbers(Encoding):
         if is_missing.any() and self.gap_share == 0:
             return [_new_gap(frame.mention(name, cells, is_missing))]
         return []
+
+    def is_unknown(self, cells: Cells) -> Array:
+        return np.isnan(self.values(cells)) & (self.gap_share == 0)
+
+    def alternatives(self) -> tuple[Array, Array]:
+        """The column is taken to be normal, under its scale."""
+        scores, weights = np.polynomial.hermite_e.hermegauss(_QUADRATURE_POINTS)
+        features = np.stack(self._of_values(self.scale.restored(scores)), axis=1)
+        return features, weights / weights.sum()
 
     @property
     def _content(self) -> str:
@@ -199,7 +219,7 @@ class Categories(Encoding):
         return features
 
     def remarks(self, frame: Frame, name: str, cells: Cells) -> list[str]:
-        is_unknown = self._places_of(cells) < 0
+        is_unknown = self.is_unknown(cells)
         is_missing = cells.of_words(lambda word: not self.level_of(word), False)
         remarks = []
         is_unseen = is_unknown & ~is_missing
@@ -212,6 +232,14 @@ class Categories(Encoding):
         if (is_unknown & is_missing).any():
             remarks.append(_new_gap(frame.mention(name, cells, is_unknown & is_missing)))
         return remarks
+
+    def is_unknown(self, cells: Cells) -> Array:
+        return self._places_of(cells) < 0
+
+    def alternatives(self) -> tuple[Array, Array]:
+        """Each level, and then any rare one, as often as in training."""
+        features = np.eye(self.width + 1, self.width) - np.array(self.shares)
+        return features, np.array([*self.shares, max(0, 1 - sum(self.shares))])
 
     @cached_property
     def _places(self) -> dict[str, int]:

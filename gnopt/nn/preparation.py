@@ -2,18 +2,27 @@
 
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gnopt.backend import Array, namespace, to_host
+from gnopt.backend import Array, Indices, namespace, to_host
 from gnopt.checks import finite_array, positive_number, require_memory
 from gnopt.errors import FormatError, InputError
 from gnopt.nn.encodings import Encoding, Scale, encoding_record, recorded_encoding
+from gnopt.text.cells import Cells
 from gnopt.text.frames import Frame, column_names, is_list_of_records, is_path, new_frame
 from gnopt.text.names import find_columns
+
+
+class UnknownCells(NamedTuple):
+    """A column's ``rows`` that training did not prepare for, and the place of its ``features`` among all."""
+
+    encoding: Encoding
+    features: slice
+    rows: Indices
 
 
 @dataclass(frozen=True)
@@ -71,8 +80,8 @@ class Preparation:
 
     def features(self, frame: Frame, dtype: Any) -> Array:
         """The inputs for a table, of shape (rows, features). Without encodings, only numbers will do."""
-        columns = frame.select(self.input_columns or [])
         if self.encodings is None:
+            columns = frame.select(self.input_columns or [])
             for name, cells in zip(self.input_columns or [], columns, strict=True):
                 if not cells.is_number.all():
                     raise frame.refusal(name, cells, ~cells.is_number, "which is not a finite number")
@@ -82,11 +91,27 @@ class Preparation:
         job = f"encoding {len(frame):,} rows as {width:,} features"
         require_memory(len(frame) * width * np.dtype(dtype).itemsize, job)
         features = np.empty((len(frame), width), dtype)
-        start = 0
-        for encoding, cells in zip(self.encodings, columns, strict=True):
-            features[:, start : start + encoding.width] = encoding.features(cells)
-            start += encoding.width
+        for encoding, place, cells in self._encoded_columns(frame):
+            features[:, place] = encoding.features(cells)
         return features
+
+    def unknown_cells(self, frame: Frame) -> list[UnknownCells]:
+        """The cells that training did not prepare for, for each column that has any."""
+        unknown = []
+        for encoding, place, cells in self._encoded_columns(frame):
+            rows = np.flatnonzero(encoding.is_unknown(cells))
+            if len(rows):
+                unknown.append(UnknownCells(encoding, place, rows))
+        return unknown
+
+    def _encoded_columns(self, frame: Frame) -> Iterator[tuple[Encoding, slice, Cells]]:
+        """Each column's encoding, the place of its features among all, and its cells."""
+        if self.encodings is None:
+            return
+        start = 0
+        for encoding, cells in zip(self.encodings, frame.select(self.input_columns or []), strict=True):
+            yield encoding, slice(start, start + encoding.width), cells
+            start += encoding.width
 
     def remarks(self, frame: Frame) -> list[str]:
         """Sentences on the cells that training did not prepare for. Those without a meaning are refused."""

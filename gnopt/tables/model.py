@@ -3,10 +3,11 @@
 A regression's standard deviation is noise·√(1 + h), in the standardised units of its target. The leverage
 h = JΛ⁻¹Jᵀ, for Λ = K + αI, is the variance of the Laplace posterior at a noise of 1. It is taken as the mean
 of (Jδ)² over some draws δ from N(0, Λ⁻¹), so a model needs neither its training rows nor a p × p factor.
+A cell that training did not prepare for adds the variance of the prediction over what it may stand for.
 """
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from gnopt.backend import Array, batches, to_host
 from gnopt.errors import FormatError, InputError
 from gnopt.models import gauss_newton
 from gnopt.nn.network import Network
+from gnopt.nn.preparation import UnknownCells
 from gnopt.nn.saved import network_bytes, read_network
 from gnopt.storage import PathLike, array_digest, write_bytes
 from gnopt.text.frames import new_frame
@@ -51,22 +53,23 @@ class TableModel:
         """Columns with an entry for each row: ``TARGET`` and ``TARGET_sd``, or ``TARGET`` and ``p_CLASS``.
 
         ``data`` and ``dialect`` are as for ``train_table``. Columns are found by name; others are ignored.
-        A category that training never saw, or a gap where it saw none, gives a warning.
+        A category that training never saw, or a gap where it saw none, gives a warning and a wider ``_sd``.
         """
         preparation = self.network.preparation
         frame = new_frame(data, preparation.input_columns or [], dialect)
         for remark in preparation.remarks(frame):
             warnings.warn(remark, stacklevel=2)
-        return self.predictions(preparation.features(frame, self.network.dtype))
+        X = preparation.features(frame, self.network.dtype)
+        return self.predictions(X, preparation.unknown_cells(frame))
 
-    def predictions(self, X: Array) -> dict[str, Array]:
+    def predictions(self, X: Array, unknown: Sequence[UnknownCells] = ()) -> dict[str, Array]:
         """The same columns, for inputs that are already prepared."""
         outputs = outputs_of(self.network, X)
         preparation = self.network.preparation
         names = preparation.target_columns or [f"output_{k + 1}" for k in range(outputs.shape[1])]
         columns: list[tuple[str, Array]] = []
         if self.loss == "squared":
-            means, deviations = self.means_and_deviations(X)
+            means, deviations = self.means_and_deviations(X, unknown)
             for name, mean, deviation in zip(names, means.T, deviations.T, strict=True):
                 columns += [(name, mean), (f"{name}_sd", deviation)]
         elif self.loss == "binary_cross_entropy" and outputs.shape[1] > 1:  # Each output has its own label.
@@ -79,13 +82,30 @@ class TableModel:
             columns += [(f"p_{name}", chance) for name, chance in zip(classes, chances.T, strict=True)]
         return named_columns(columns)
 
-    def means_and_deviations(self, X: Array) -> tuple[Array, Array]:
+    def means_and_deviations(self, X: Array, unknown: Sequence[UnknownCells] = ()) -> tuple[Array, Array]:
         """A regression's predictions for prepared inputs, as two arrays of shape (rows, targets)."""
         assert self.noise is not None, "only a regression has error bars"
         assert self.draws is not None
         outputs = outputs_of(self.network, X)
         spread = spreads(self.network, outputs, leverages(self.network, self.draws, X))
-        return self.network.preparation.targets(outputs), self.noise * spread
+        means = self.network.preparation.targets(outputs)
+        deviations = self.noise * spread
+        for cells in unknown:
+            doubt = self._doubt(cells, X[cells.rows], means[cells.rows])
+            deviations[cells.rows] = np.hypot(deviations[cells.rows], doubt)
+        return means, deviations
+
+    def _doubt(self, cells: UnknownCells, X: Array, means: Array) -> Array:
+        """Return the root mean square change of the predictions when a column takes its known values.
+
+        X is a copy of the inputs in the rows of the ``cells``, and is overwritten.
+        """
+        variances = np.zeros_like(means)
+        for features, chance in zip(*cells.encoding.alternatives(), strict=True):
+            X[:, cells.features] = features
+            changes = self.network.preparation.targets(outputs_of(self.network, X)) - means
+            variances += chance * changes**2
+        return np.sqrt(variances)
 
     def save(self, path: PathLike) -> None:
         """Write one file, which ``load_table_model`` reads, and ``nn.load`` too."""

@@ -90,6 +90,18 @@ def test_odd_rows_keep_their_places_and_are_named(folder, capsys):
     assert len(pd.read_csv("runs/price/predictions.csv")) == 4
 
 
+@pytest.mark.parametrize("unknown", [{"town": "Yew"}, {"area": np.nan}, {"town": None, "area": np.nan}])
+def test_the_error_bars_allow_for_cells_that_training_never_saw(unknown, folder):
+    new = houses(1000, 1)
+    found = predicted(new.assign(**unknown))
+    errors = found.price - new.price
+    assert errors.std() > 3 * NOISE
+    assert found.price_sd.mean() == pytest.approx(errors.std(), rel=0.15)
+    with pytest.warns(UserWarning, match="training"):
+        in_python = gnopt.load_table_model("runs/price/model.safetensors").predict(new.assign(**unknown))
+    assert np.allclose(in_python["price_sd"], found.price_sd, rtol=1e-12)
+
+
 def test_the_wrong_row_is_the_most_suspicious(folder):
     assert main(["influence", "run.toml"]) == 0
     ranked = pd.read_csv("runs/price/influence.csv")
