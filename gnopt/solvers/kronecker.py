@@ -123,7 +123,7 @@ class UnitBlocks(_Layerwise):
         diagonals = []
         for grid, blocks in zip(grids, A.unit_blocks(), strict=True):
             own_units = K.comm.share(len(grid))
-            eigenvalues, eigenvectors = _eigh_in_pieces(K, blocks[own_units])
+            eigenvalues, eigenvectors = eigh_in_pieces(K, blocks[own_units])
             layers.append(_UnitBases(K.xp.asarray(grid[own_units]), eigenvectors))
             diagonals.append(K.comm.join(eigenvalues))
 
@@ -159,7 +159,7 @@ def _eigenvectors(moment: Array) -> Array:
     return eigh(xp.where(xp.isfinite(moment), moment, 0))[1]
 
 
-def _eigh_in_pieces(K: Matrix, blocks: Array) -> tuple[Array, Array]:
+def eigh_in_pieces(K: Matrix, blocks: Array) -> tuple[Array, Array]:
     """Return the eigenvalues and eigenvectors of a stack of blocks, which may be empty."""
     piece_length = tuned(K.xp, host=1 + len(blocks) // _THREAD_PIECES, device=len(blocks))
     pieces = [blocks[part] for part in batches(len(blocks), piece_length)] or [blocks]

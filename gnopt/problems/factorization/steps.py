@@ -18,7 +18,7 @@ from gnopt.problems.factorization.blocks import outer_triangles, parameter_block
 from gnopt.problems.factorization.share import Share, Sides
 from gnopt.solvers import cg
 from gnopt.solvers.approximation import first_nonzero
-from gnopt.solvers.kronecker import _eigh_in_pieces
+from gnopt.solvers.kronecker import eigh_in_pieces
 
 
 class DividedCurvature(Matrix):
@@ -82,7 +82,7 @@ class DividedCurvature(Matrix):
         """The eigenvalues, of shape (units, 1, k), and eigenvectors of the blocks. They serve any damping."""
         triangles = self.share.partner_sums(self.curvatures, Sides(*map(outer_triangles, self.partners)))
         with self.comm.together():
-            values, vectors = _eigh_in_pieces(self, parameter_blocks(triangles, self.slopes, self.penalties))
+            values, vectors = eigh_in_pieces(self, parameter_blocks(triangles, self.slopes, self.penalties))
         return self.xp.maximum(values, 0)[:, None], vectors
 
 
