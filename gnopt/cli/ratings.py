@@ -1,7 +1,7 @@
 """A sparse matrix from a Matrix Market file, a SciPy .npz, or lines of user, item and rating.
 
-With ranks, each keeps only some of the cells. They take turns at the lines of a table: every rank splits all
-the lines, since only that tells where a quoted cell ends, but it converts and checks only its own.
+With ranks, each keeps only some of the cells. They take turns at the lines of a table: each converts and checks
+only its own. The others it counts, or splits if they have quotes, since a quoted cell may span lines.
 """
 
 import gc

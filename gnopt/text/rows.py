@@ -3,6 +3,7 @@
 import csv
 import itertools
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -72,14 +73,12 @@ class DelimitedFile:
         self.separator = dialect.separator or self._likeliest_separator(fewest_columns)
         self.sample = [stripped(row) for row in self._trial_rows(self.separator)]
 
-    def rows(self, empty_width: int | None = None, wanted: Iterable[bool] | None = None) -> Iterator[Row]:
+    def rows(self, empty_width: int | None = None, runs: Iterator[range] | None = None) -> Iterator[Row]:
         """The rows that are not blank, and those that have exactly ``empty_width`` cells.
 
-        ``wanted`` says of each row in turn, blank or not, whether to look at it at all.
+        With ``runs``, an endless series of rising ranges, only the rows with those numbers are given.
         """
-        return self._split(
-            self._blocks(), self.separator, strict=True, empty_width=empty_width, wanted=wanted
-        )
+        return self._split(self._blocks(), self.separator, strict=True, empty_width=empty_width, runs=runs)
 
     def starts_with_quote(self, row: Row) -> bool:
         """Whether the first cell of a row of the sample is quoted."""
@@ -109,15 +108,35 @@ class DelimitedFile:
         separator: str,
         strict: bool,
         empty_width: int | None = None,
-        wanted: Iterable[bool] | None = None,
+        runs: Iterator[range] | None = None,
     ) -> Iterator[Row]:
         """The rows in these blocks of text. Unless ``strict``, a quote may be left open."""
+        runs = runs or iter([range(1, sys.maxsize)])
+        run = next(runs)
+        number = 0
         first_line = 1  # Of the row that is being read.
+        unread_lines = 0
+
+        def passes_over(block: str) -> bool:
+            """Count a block's rows without splitting them, if each is a line and none is wanted."""
+            nonlocal number, first_line, unread_lines
+            is_between_rows = first_line == unread_lines + reader.line_num + 1
+            if number >= run.start or not is_between_rows or '"' in block:
+                return False
+            count = block.count("\n")
+            if "\r" in block:
+                count += block.count("\r") - block.count("\r\n")
+            if number + count + 1 >= run.start:  # The file's last line may have no end.
+                return False
+            number += count
+            first_line += count
+            unread_lines += count
+            return True
 
         def batches_of_lines() -> Iterator[list[str]]:
             # Quoted line breaks could join any number of lines into one row, so the row has a limit too.
             row_characters = 0
-            for block in blocks:
+            for block in itertools.filterfalse(passes_over, blocks):
                 line_before = first_line
                 yield self._prepared_lines(block, separator)
                 if first_line > line_before:
@@ -131,16 +150,17 @@ class DelimitedFile:
         delimiter = _UNIT_SEPARATOR if separator == "::" else separator
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
         skipped = self._dialect.skip_rows
-        if wanted is None:
-            wanted = itertools.repeat(True)
         try:
-            for number, is_wanted, cells in zip(itertools.count(1), wanted, reader, strict=False):
-                if is_wanted and number > skipped:
+            for cells in reader:
+                number += 1
+                if number == run.stop:
+                    run = next(runs)
+                if number >= run.start and number > skipped:
                     # The first cell nearly always decides, and saves joining them all.
                     is_filled = cells and (cells[0].strip() or "".join(cells).strip())
                     if is_filled or len(cells) == empty_width:
                         yield Row(number, first_line, cells)
-                first_line = reader.line_num + 1
+                first_line = unread_lines + reader.line_num + 1
         except csv.Error as error:
             raise InputError(
                 f"{self.path}: line {first_line} cannot be read, as when a quote is not closed: {error}"

@@ -91,8 +91,8 @@ class Table:
             return
         assert not self.dialect.skip_last_rows
         length = _CHUNKS_IN_A_TURN * self._rows_per_chunk
-        runs = (itertools.repeat(turn % ranks == rank, length) for turn in itertools.count())
-        rows = self._data_rows(wanted=itertools.chain.from_iterable(runs))
+        starts = itertools.count(1 + length * rank, length * ranks)
+        rows = self._data_rows(range(start, start + length) for start in starts)
         waiting: list[Row] = []
         for last_number in itertools.count(length * ranks, length * ranks):
             waiting += itertools.islice(rows, length - len(waiting))
@@ -103,10 +103,10 @@ class Table:
             yield self._of_checked_width(waiting[:count])
             del waiting[:count]
 
-    def _data_rows(self, wanted: Iterable[bool] | None = None) -> Iterator[Row]:
+    def _data_rows(self, runs: Iterator[range] | None = None) -> Iterator[Row]:
         width = len(self.names)
         # In one column, pandas writes a missing value as a quoted blank.
-        rows = self.file.rows(width if self.keeps_empty_rows or width == 1 else None, wanted)
+        rows = self.file.rows(width if self.keeps_empty_rows or width == 1 else None, runs)
         return itertools.dropwhile(lambda row: row.number <= self._last_preamble_row, rows)
 
     @property

@@ -198,6 +198,11 @@ save_lines(["user,item,rating\n", *lines[:50], "\n" * 200, "# a remark\n", *line
 assert_divided()
 save_lines(['{},"{}\nthe sequel",{}'.format(*line.split(",")) for line in lines])
 assert_divided()
+save_lines(line.replace("\n", ["\r", "\r\n"][len(line) % 2]) for line in lines)
+assert_divided()
+long_name = '"' + "and so on\n" * 40 + '"'
+save_lines([*lines[:240], f"u1,{long_name},3\n", *lines[240:]])
+assert_divided()
 save_lines([*lines, "the end\n"])
 assert_divided(skip_last_rows=1)
 save_lines(["user,item,rating\n", *(f'"{k}",{line}' for k, line in enumerate(lines))])
