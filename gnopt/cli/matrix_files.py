@@ -78,15 +78,28 @@ def read_matrix_market(path: Path, encoding: str, comm: Communicator) -> Any:
     own_header = f"%%MatrixMarket matrix coordinate {field} {symmetry}\n{rows} {columns} {count}\n"
     if layout == "array":
         own_header = f"%%MatrixMarket matrix array {field} general\n{count} 1\n"
-    own_file = io.BytesIO(b"".join([own_header.encode(), *checked, b"\n"]))
+    own_file = b"".join([own_header.encode(), *checked, b"\n"])
     del checked
     with comm.together(), opened(path):  # SciPy's complaints are about this file.
-        matrix = scipy.io.mmread(own_file) if count or layout != "array" else np.zeros(0)
+        matrix = _parsed(own_file) if count or layout != "array" else np.zeros(0)
     if layout != "array":
         return matrix
     others_before = np.cumsum(counts - own_counts)
     places = np.arange(count) + np.repeat(others_before, own_counts)
     return _dense_cells(matrix.ravel(), places, (rows, columns), symmetry, comm)
+
+
+def _parsed(own_file: bytes) -> Any:
+    """SciPy names a bad entry by its line, which is another in the user's file. So the entry is quoted."""
+    try:
+        return scipy.io.mmread(io.BytesIO(own_file))
+    except (ValueError, OverflowError) as error:
+        complaint = re.match(r"Line (\d+): (.*)", str(error))
+        if complaint is None:
+            raise
+        lines_before = int(complaint[1]) - 1
+        entry = next(itertools.islice(io.BytesIO(own_file), lines_before, None)).decode()
+        raise ValueError(f"in the entry {entry.strip()[:80]!r}: {complaint[2]}") from None
 
 
 def _column_lengths(rows: int, columns: int, symmetry: str) -> Indices:

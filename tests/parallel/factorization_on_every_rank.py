@@ -230,6 +230,11 @@ for matrix, symmetry in [(A[:7], "general"), (A + A.T, "symmetric"), (A - A.T, "
         assert_divided(matrix)
 save_lines(["%%MatrixMarket matrix coordinate real general\n", "2 2 2\n", "1 1 5\n"])
 assert_refused_alike("has 1 entries, but its header gives 2")
+for line, message in [("61 1 5", "out of bounds"), (f"60 1 {10**30}", "out of range")]:
+    header = ["%%MatrixMarket matrix coordinate integer general", "% a remark", "60 1 60"]
+    entries = [f"{row} 1 5" for row in range(1, 60)]
+    save_lines("\r\n".join([*header, *entries[:50], line, *entries[50:]]))
+    assert_refused_alike(f"in the entry '{line}': .* {message}")
 
 save_lines(lines)
 experiment = path.with_name("fit.toml")
