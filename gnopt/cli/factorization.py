@@ -37,16 +37,16 @@ def factorize(experiment: FactorizationExperiment, report: Report) -> None:
     report.attach("training.png", line_plot({"training": (seconds, values)}, "seconds", "objective"))
 
 
-def dry_factorization(experiment: FactorizationExperiment, report: Report) -> None:
-    """Print the memory, disk and work that the fit needs."""
+def dry_factorization(experiment: FactorizationExperiment, ranks: int, report: Report) -> None:
+    """Print the memory, disk and work that the fit needs on so many ranks."""
     settings = experiment.factorization
     comm = report.comm
     matrix = read_ratings(settings.ratings, settings, comm).matrix
     count = comm.total(matrix.nnz)
     width = settings.rank + settings.biases
     parameters = sum(matrix.shape) * width
-    memory = typical_bytes(matrix.shape, count, width, comm.size)
-    where = " on each rank" if comm.size > 1 else ""
+    memory = typical_bytes(matrix.shape, count, width, ranks)
+    where = " on each rank" if ranks > 1 else ""
     report.say("ratings", f"{count:,} in a matrix of {matrix.shape[0]:,} x {matrix.shape[1]:,}")
     report.say("memory", f"about {format_bytes(memory)}{where}, besides the program")
     report.say("disk", f"about {format_bytes(8 * parameters)}")

@@ -129,11 +129,11 @@ def _dry_run(
     options: argparse.Namespace, experiment: Experiment | FactorizationExperiment, comm: Communicator
 ) -> None:
     report = Report(options.command, experiment.output, comm, gnopt.use_device("cpu"))
-    if isinstance(experiment, FactorizationExperiment):
-        dry_factorization(experiment, report)
-        return
     ranks = comm.size if options.ranks is None else whole_number(options.ranks, "--ranks")
-    dry_run(options.command, experiment, ranks, report)
+    if isinstance(experiment, FactorizationExperiment):
+        dry_factorization(experiment, ranks, report)
+    else:
+        dry_run(options.command, experiment, ranks, report)
 
 
 def _run_on_network(options: argparse.Namespace, experiment: Experiment, report: Report) -> None:

@@ -1,5 +1,6 @@
 import gzip
 import json
+import re
 
 import numpy as np
 import pytest
@@ -103,6 +104,18 @@ def test_matrix_market_plain_or_gzipped(tmp_path, packing, layout, values):
     scipy.io.mmwrite(tmp_path / "r.mtx", layout(np.array(values)))
     (tmp_path / "r").write_bytes(packing((tmp_path / "r.mtx").read_bytes()))
     assert read_ratings(tmp_path / "r").matrix.toarray().tolist() == values
+
+
+def test_a_dry_run_plans_for_the_ranks_that_it_is_given(tmp_path, capsys):
+    scipy.sparse.save_npz(tmp_path / "r.npz", scipy.sparse.csr_array(np.ones((400, 400))))
+    experiment = tmp_path / "run.toml"
+    experiment.write_text('output = "out"\n[factorization]\nratings = "r.npz"\nrank = 1')
+    assert main(["train", str(experiment), "--dry-run"]) == 0
+    assert main(["train", str(experiment), "--dry-run", "--ranks=4"]) == 0
+    printed = capsys.readouterr().out
+    alone, each = map(float, re.findall(r"memory +about ([\d.]+) MB", printed))
+    assert each == pytest.approx(alone / 4, rel=0.05)
+    assert printed.count("on each rank") == 1
 
 
 def test_the_trained_factors_predict_by_id(tmp_path):
