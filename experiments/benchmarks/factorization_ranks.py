@@ -2,6 +2,7 @@
 
 Each case prints the seconds, the gain, and the objective on each number of ranks. In Python the time is that
 of the call, and the ranks start with a random split of the cells. On the command line it is the process's.
+All the cases together take about seven minutes.
 """
 
 import argparse
@@ -51,6 +52,11 @@ def ratings(case, cells):
     return X.tocoo()
 
 
+def load_kernels(case):
+    """A first fit compiles the kernels or loads them, which must not count against the first timing."""
+    gnopt.factorize(np.eye(10), **CASES[case][2] | {"max_iterations": 1, "regularization": 1})
+
+
 def fit_on_ranks(case, cells):
     """What each rank runs."""
     from mpi4py.MPI import COMM_WORLD as comm
@@ -58,18 +64,17 @@ def fit_on_ranks(case, cells):
     X = ratings(case, cells)
     is_own = np.random.default_rng(1).integers(comm.size, size=X.nnz) == comm.rank
     X = scipy.sparse.coo_array((X.data[is_own], (X.row[is_own], X.col[is_own])), X.shape)
-    settings = CASES[case][2]
-    gnopt.factorize(np.eye(10), **settings | {"max_iterations": 1, "regularization": 1})  # Loads the kernels.
+    load_kernels(case)
     comm.Barrier()
     start = time.perf_counter()
-    fit = gnopt.factorize(X, **settings, comm=comm)
+    fit = gnopt.factorize(X, **CASES[case][2], comm=comm)
     if comm.rank == 0:
         print(json.dumps([time.perf_counter() - start, fit.loss]))
 
 
 def launch(ranks, *arguments):
     one_thread = dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], "1")
-    command = ["mpiexec", "-n", str(ranks), sys.executable, *map(str, arguments)]
+    command = ["mpiexec", "-n", str(ranks), sys.executable, "-m", "mpi4py", *map(str, arguments)]
     return subprocess.run(command, env=os.environ | one_thread, stdout=subprocess.PIPE, check=True).stdout
 
 
@@ -79,6 +84,7 @@ def in_python(case, cells):
 
 
 def on_the_command_line(case, cells):
+    load_kernels(case)
     X = ratings(case, cells)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
