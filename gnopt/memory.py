@@ -6,11 +6,13 @@ for which each pool is first divided between the ranks that draw on it.
 """
 
 import functools
+import gc
 import os
 import re
 import resource
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -180,3 +182,15 @@ def _kernel_text(path: Path) -> str:
         return path.read_text(errors="surrogateescape")
     except OSError:
         return ""
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Keep Python from searching for reference cycles, as it does again and again while objects pile up."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -5,12 +5,10 @@ tracers of outer recordings are constants; its value is then computed, and so re
 That is what keeps inner and outer perturbations apart.
 """
 
-import gc
 import itertools
 import re
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -24,6 +22,7 @@ from gnopt.autodiff.incidents import collecting_refusals, refusal
 from gnopt.autodiff.inside_scipy import raise_if_twin_exists
 from gnopt.backend import USUAL_HOST_TYPES, Array, is_number, is_read_only, namespace, read_only, side_by_side
 from gnopt.errors import TracingError
+from gnopt.memory import collector_paused
 
 Operand: TypeAlias = "Array | Tracer | np.generic | complex"
 """An array, a tracer or a number. To the type checker, ``complex`` covers ``float`` and ``int`` too."""
@@ -331,7 +330,8 @@ class Recording:
 def trace(function: Callable[..., Array], *inputs: Array) -> tuple[Graph, list[Array]]:
     """Return the graph of ``function(*inputs)``, which gives one array, and the value of each slot."""
     recording = Recording()
-    with collecting_refusals() as refusals, _collector_paused():
+    # Searching the growing graph for cycles would take a third of a long trace's time.
+    with collecting_refusals() as refusals, collector_paused():
         try:
             result = _run(function, recording, inputs)
         except (TypeError, ValueError, RuntimeError) as error:
@@ -345,18 +345,6 @@ def trace(function: Callable[..., Array], *inputs: Array) -> tuple[Graph, list[A
         # Whatever the function did next, it does not do on plain arrays.
         raise TracingError(f"{refusals[0]} (the function caught this error, and went on)") from refusals[0]
     return recording.finish([result])
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Keep Python from searching a growing graph for cycles, which takes a third of a long trace's time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _run(function: Callable[..., Array], recording: Recording, inputs: Sequence[Array]) -> Array:

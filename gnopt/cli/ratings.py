@@ -1,13 +1,10 @@
 """A sparse matrix from a Matrix Market file, a SciPy .npz, or lines of user, item and rating.
 
-With ranks, each keeps only some of the cells. They take turns at the lines of a table: each converts and checks
-only its own. The others it counts, or splits if they have quotes, since a quoted cell may span lines.
+With ranks, each keeps only some of the cells. They take turns at the lines of a table: each converts and
+checks only its own. The others it counts, or splits if they have quotes, as a quoted cell may span lines.
 """
 
-import gc
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +19,7 @@ from gnopt.cli.rating_ids import Ids
 from gnopt.cli.rating_table import RatingTable
 from gnopt.cli.readers import holds_arrays
 from gnopt.errors import FormatError, InputError
+from gnopt.memory import collector_paused
 from gnopt.parallel import Communicator
 from gnopt.problems.factorization.fit import least_bytes
 from gnopt.text.rows import Row
@@ -86,7 +84,7 @@ def _from_table(table: RatingTable, comm: Communicator) -> Ratings:
     chunks = table.chunks_in_turns(readers.rank, readers.size)
     parts = []
     count = 0
-    with _without_cycle_collection():
+    with collector_paused():  # Rows have no cycles, and the search would take as long as the reading.
         for turn in itertools.count():
             with readers.together():
                 chunk = next(chunks, None)
@@ -124,18 +122,6 @@ def _from_table(table: RatingTable, comm: Communicator) -> Ratings:
     if repeat is not None:
         raise InputError(f"{table.place(table.row_at(repeat.entry))}: {repeat.description}")
     return ratings
-
-
-@contextmanager
-def _without_cycle_collection() -> Iterator[None]:
-    """Rows have no cycles, and looking for some among a long chunk's takes as long as reading it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _surveyed_in_turn(survey: Survey, chunk: list[Row], values: Array, comm: Communicator) -> Survey:
