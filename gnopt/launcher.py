@@ -1,6 +1,7 @@
 """What the launcher's environment says: how many ranks it started, and how many cores they may use."""
 
 import os
+import re
 
 REMEDY = (
     "use the mpiexec of the MPI that mpi4py loads, or srun with --mpi=pmi2 (MPICH) or --mpi=pmix (Open MPI)"
@@ -29,6 +30,19 @@ def suits(library: str) -> bool:
     if "Open MPI" in library:
         return speaks_pmix
     return speaks_pmi or not speaks_pmix
+
+
+def choose_network(library: str) -> None:
+    """Before MPI starts, keep an MPICH that has both UCX and libfabric from hanging under ``srun``.
+
+    With UCX, MPICH 5.0.2 sends the other nodes its address together with unrelated memory. Runs of zeros are
+    compressed, so it depends on that memory whether a line gets too long for Slurm 22.05's PMI server, which
+    sets PMI_JOBID. A line of 1,054 characters hung the job. With libfabric, the longest had 64.
+    """
+    spans_nodes = int(os.environ.get("SLURM_STEP_NUM_NODES", 1)) > 1
+    has_both = re.search(r"MPICH Device:\s+ch4:ucx\W+ofi", library) is not None
+    if spans_nodes and has_both and "PMI_JOBID" in os.environ:
+        os.environ.setdefault("MPIR_CVAR_CH4_NETMOD", "ofi")
 
 
 def visible_cores() -> set[int]:

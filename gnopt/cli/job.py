@@ -67,4 +67,5 @@ def _start_mpi() -> None:
             warning = f"gnopt: this launcher seldom suits {name}; if MPI fails to start, {launcher.REMEDY}"
             print(warning, file=sys.stderr, flush=True)
         time.sleep(GRACE_SECONDS)
+    launcher.choose_network(library)
     mpi().Init_thread(mpi().THREAD_FUNNELED)
