@@ -18,7 +18,10 @@ scaling) exec "${GNOPT_LAUNCH[@]}" "${GNOPT[@]}" "$@" ;;
 esac
 
 for ((tasks = 1; ; tasks = 2 * tasks < SLURM_NTASKS ? 2 * tasks : SLURM_NTASKS)); do
-    "${GNOPT_LAUNCH[@]}" --ntasks="$tasks" "${GNOPT[@]}" "$@" --set "output=runs/scaling-$SLURM_JOB_ID/$tasks" |
+    # Few tasks cannot cover all the job's nodes, and srun would warn of that.
+    nodes=$((tasks < SLURM_JOB_NUM_NODES ? tasks : SLURM_JOB_NUM_NODES))
+    "${GNOPT_LAUNCH[@]}" --nodes="$nodes" --ntasks="$tasks" "${GNOPT[@]}" "$@" \
+        --set "output=runs/scaling-$SLURM_JOB_ID/$tasks" |
         sed -n "s/^time */$tasks tasks: /p"
     ((tasks < SLURM_NTASKS)) || break
 done

@@ -12,9 +12,11 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 source slurm/site.sh
+source slurm/requeue.sh
 
 # srun's status cannot be relied on to tell of a stop: with -K1, the first rank that exits with 75 has the
-# others killed, and srun reports their signal instead. So the ranks write to this file before any exits.
+# others killed, and srun reports their signal instead. So the ranks of this node write to this file before
+# any rank exits.
 GNOPT_STOP_FILE=$(mktemp)
 export GNOPT_STOP_FILE
 trap 'rm -f "$GNOPT_STOP_FILE"' EXIT
@@ -25,18 +27,14 @@ warned=false
 ranks=$!
 trap 'warned=true; kill -USR1 "$ranks" || true' USR1
 
-# A signal makes wait return early.
-while kill -0 "$ranks" 2>/dev/null; do
-    wait "$ranks" || true
-done
 status=0
-wait "$ranks" || status=$?
+wait_through_signals "$ranks" || status=$?
 
 # 138 is the signal itself, which came before gnopt was listening. Any status above 128 is that of a signal.
 if [[ -s $GNOPT_STOP_FILE ]] || ((status == 138)) || { "$warned" && ((status > 128)); }; then
     status=75
 fi
-if ((status == 75 && ${SLURM_RESTART_COUNT:-0} < GNOPT_MAX_RESTARTS)); then
-    scontrol requeue "$SLURM_JOB_ID"
+if ((status == 75)); then
+    requeue
 fi
 exit "$status"

@@ -40,6 +40,12 @@ def test_only_a_stop_is_requeued(tmp_path, srun, status, is_requeued):
     assert submit(tmp_path, "train", srun, "run.toml") == (status, "requeue 7\n" * is_requeued)
 
 
+@pytest.mark.parametrize(("restarts", "asked"), [("0", "requeue 7\n"), ("20", "")])
+def test_a_warned_store_is_requeued_but_not_for_ever(tmp_path, restarts, asked):
+    srun = "[[ $* == *jacobian* ]] || exit 0; sleep 0.3; kill -USR1 $PPID; sleep 0.3"
+    assert submit(tmp_path, "jacobian", srun, "run.toml", SLURM_RESTART_COUNT=restarts) == (0, asked)
+
+
 def test_requeueing_has_an_end(tmp_path):
     assert submit(tmp_path, "train", "exit 75", "run.toml", SLURM_RESTART_COUNT="20") == (75, "")
 
