@@ -1,16 +1,16 @@
-"""An approximation of K + λI: what may be asked of it, what it offers, and how its error is measured."""
+"""An approximation of K + λI: what may be asked of it, and what it offers."""
 
 import math
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gnopt.backend import Array, Indices, batches, is_device, to_host
+from gnopt.backend import Array, Indices, is_device, to_host
 from gnopt.checks import format_bytes, positive_number, whole_number
 from gnopt.errors import InputError
 from gnopt.matrices.absent import AbsentMatrix
@@ -31,21 +31,6 @@ the usual budget, either stays within two thirds of the memory."""
 
 _FEW_VECTORS = 8
 """Below this, BLAS threads gain little, and go on spinning against the threads of K's next product."""
-
-_ERROR_SEED = np.random.SeedSequence(0, spawn_key=[1])
-"""No ``seed=`` leads to this stream, so the probes are never the vectors from which P was built."""
-
-_GAUSSIAN_PROBES = 16
-_SAMPLED_COLUMNS = 48
-"""The error is measured on Gaussians or on columns. A column sees less of K, so more of them are taken."""
-
-_LARGEST_EXACT_ORDER = 96
-"""All the columns of so small a matrix cost little more than a sample of them."""
-
-_PROBE_COPIES = 4
-_LEAST_PIECE = 16
-"""Measuring the error holds about this many copies of its probes. So they are taken in pieces whose copies
-take no more memory than P does, but of at least this many columns."""
 
 _TOL_MARGIN = 2
 """An error that few columns hold is estimated only to about this factor."""
@@ -247,15 +232,9 @@ class Approximation(PickledByValue, ABC):
     @cached_property
     def error(self) -> float:
         """An estimate of ‖P − K − λI‖_F / ‖K + λI‖_F against the true K. Its first use is collective."""
-        norm = self.matrix.xp.linalg.norm
-        misfit = size = 0.0
-        for probes, exact, row_weights in _probes_and_images(self):
-            exact += self.damping * probes
-            scale = peak(exact)  # The squares in a norm could overflow.
-            factors = row_weights / scale
-            misfit = math.hypot(misfit, scale * float(norm((self.apply(probes) - exact) * factors)))
-            size = math.hypot(size, scale * float(norm(exact * factors)))
-        return misfit / first_nonzero(size, 1.0)
+        from gnopt.solvers.error import measured_error  # It imports this module.
+
+        return measured_error(self)
 
     def meets(self, tol: float) -> bool:
         """Return whether ``error`` is at most ``tol``, allowing for its being an estimate. Collective."""
@@ -304,49 +283,6 @@ def checked_diagonal(K: Matrix) -> Array:
         place = diagonal.argmin()
         raise InputError(f"K is not positive semidefinite: K[{place}, {place}] is {diagonal[place]:.3g}")
     return np.maximum(diagonal, 0)
-
-
-def _probes_and_images(P: Approximation) -> Iterator[tuple[Array, Array, Array | float]]:
-    """Yield Z and K·Z in pieces, with weights W for the rows: ‖W·E·Z‖ measures a symmetric E's norm.
-
-    Z is Gaussian, and so sees every entry, unless its product costs more than reading some columns and more
-    than reading the entries that built P. Z then picks out P's suspects and a sample of other columns.
-    """
-    K = P.matrix
-    order = K.shape[0]
-    if order <= _LARGEST_EXACT_ORDER:
-        yield K.xp.eye(order), K.block(slice(None), slice(None)), 1.0
-        return
-
-    rng = np.random.default_rng(_ERROR_SEED)
-    affordable = max(_SAMPLED_COLUMNS * order, P.entries) * K.costs.entry
-    if K.is_stored or K.costs.products(_GAUSSIAN_PROBES) < affordable:
-        probes = gaussian(K, rng, order, _GAUSSIAN_PROBES)
-        yield probes, K @ probes, 1.0
-        return
-
-    # The suspects' columns give their rows too, which so count twice there and not at all in the sample.
-    is_suspect = np.isin(np.arange(order), P.suspects)
-    yield from _columns(P, P.suspects, np.ones(len(P.suspects)), np.where(is_suspect, 1, math.sqrt(2)))
-    drawn, weights = sampled_columns(K, rng, _SAMPLED_COLUMNS)
-    weights /= math.sqrt(len(drawn))
-    is_other = ~is_suspect[drawn]
-    yield from _columns(P, drawn[is_other], weights[is_other], np.where(is_suspect, 0.0, 1.0))
-
-
-def _columns(
-    P: Approximation, cols: Indices, weights: Array, row_weights: Array
-) -> Iterator[tuple[Array, Array, Array]]:
-    """Yield ``_probes_and_images`` for these weighted columns."""
-    K = P.matrix
-    order = K.shape[0]
-    numbers_per_row = P.total_nbytes // (8 * order)
-    for piece in batches(len(cols), max(_LEAST_PIECE, numbers_per_row // _PROBE_COPIES)):
-        picked = cols[piece]
-        own_weights = K.xp.asarray(weights[piece])
-        probes = K.xp.zeros((order, len(picked)))
-        probes[picked, np.arange(len(picked))] = own_weights
-        yield probes, K.block(slice(None), picked) * own_weights, K.xp.asarray(row_weights[:, None])
 
 
 def sampled_columns(K: Matrix, rng: np.random.Generator, count: int) -> tuple[Indices, Array]:

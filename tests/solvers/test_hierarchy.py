@@ -214,6 +214,22 @@ def test_the_error_always_looks_at_the_suspects(rng):
     assert redamped.error == pytest.approx(true_error(redamped, dense), rel=0.5)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_error_follows_the_few_columns_that_hold_it(seed):
+    """Five of 3,000 columns are wrong, above all where they meet, which a random sample would miss."""
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(0, 10, 3000)
+    dense = KERNELS["matern"](abs(x[:, None] - x))
+    P = gnopt.approximate(by_entries(dense), damping=DAMPING, tol=1e-6)
+    wrong = rng.choice(np.setdiff1d(np.arange(3000), P.suspects), 5, replace=False)
+    change = np.zeros_like(dense)
+    change[wrong] = 1e-3 * rng.standard_normal((5, 3000))
+    change[np.ix_(wrong, wrong)] = 0.3
+    dense += change + change.T
+    redamped = P.with_damping(2 * DAMPING)
+    assert redamped.error == pytest.approx(np.linalg.norm(change + change.T) / np.linalg.norm(dense), rel=0.1)
+
+
 @pytest.mark.parametrize(("memory_budget", "columns"), [(0, 1), (None, 64)])
 def test_dear_iterations_make_the_automatic_choice_take_it(memory_budget, columns, rng):
     x = rng.uniform(0, 300, 8000)
