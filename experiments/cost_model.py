@@ -71,6 +71,13 @@ def iteration_messages(method, p, r, is_refined=False):
     return total(Messages(3, p + SCALARS), inverse_messages(method, p, r, is_refined))
 
 
+def block_iteration_calls(method, is_refined=False):
+    """Return the calls of an iteration on a block of right-hand sides, which also broadcasts its directions."""
+    if method in ("diagonal", "kronecker"):  # Their only call is such a broadcast.
+        return 4
+    return 4 + inverse_messages(method, 0, 0, is_refined).calls
+
+
 def sweep_messages(order, ranks, panel_rows):
     """Return the messages of a sweep over a triangle's panels, which factorises it or inverts it."""
     panels = math.ceil(order / panel_rows)

@@ -7,7 +7,7 @@ with one. With the residuals R = B − MX, and the last iteration's directions D
     α = (DᵀW)⁻¹DᵀR,    X ← X + Dα,    R ← R − Wα.
 
 The basis keeps DᵀW well conditioned, and leaves out columns that depend on the others. With ranks, an
-iteration makes three MPI calls besides those of P: for the basis, for the product, and for α.
+iteration makes four MPI calls besides those of P: for the basis, for D, for the product, and for α.
 
 O'Leary, "The block conjugate gradient algorithm and related methods", 1980.
 Dubrulle, "Retooling the method of block conjugate gradients", 2001.
@@ -55,7 +55,6 @@ def iterate(
     residual: Array,
     targets: Array,
     most_steps: int = 0,
-    is_agreed: bool = False,
 ) -> Iterator[Step]:
     """Do as ``cg.iterate`` does, one step at a time, and without step lengths.
 
@@ -83,13 +82,12 @@ def iterate(
         previous_norms = norms
         Q = _combined(R, to_basis)
         Z = precondition(Q)
-        if not is_agreed:
-            Z = M.agreed(Z)
         new_energies = (from_basis * (Q.T @ Z @ from_basis)).sum(axis=0)
         energies = np.where(is_searched, new_energies, energies)
         del Q
 
-        D = Z - _combined(D, inverse_curvature @ (W.T @ Z))
+        # BLAS may round differently on each rank, and a difference in D would grow with each iteration.
+        D = M.agreed(Z - _combined(D, inverse_curvature @ (W.T @ Z)))
         del Z, W
         W = M.times(D)
         inverse_curvature = _inverse_if_definite(D.T @ W)

@@ -4,7 +4,7 @@ The residual that the recurrence updates drifts from b − Mx by rounding. So wh
 gradients ends, the true residual is computed, and a new round starts from it for as long as that helps.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -175,10 +175,9 @@ class Refinement:
         precondition = P.inverse_for_iterations(is_rough=rough is not None)
         targets = self._targets()
         steps_left = self._max_iterations - self.iterations
-        iterate = cg.iterate
-        if self._uses_blocks and not P.built_by.is_exact:
-            iterate = block_cg.iterate
-        recurrence = partial(iterate, is_agreed=P.agrees_over(self.M.K.comm))
+        recurrence: Callable[..., Iterator[cg.Step]] = block_cg.iterate
+        if not self._uses_blocks or P.built_by.is_exact:
+            recurrence = partial(cg.iterate, is_agreed=P.agrees_over(self.M.K.comm))
         if rough is None:
             return recurrence(self.M, precondition, x, self._residual, targets, steps_left)
         return mixed_precision.iterate(

@@ -32,6 +32,7 @@ own_X = X[world.rank :: world.size]
 K = gnopt.gauss_newton(net, own_X, comm=comm)
 p = K.shape[0]
 b = rng.standard_normal((p, 8))
+block_cg.pays = lambda M, columns: columns > 1
 
 # The preconditioners are of other weights, since an exact one would leave no iterations to count.
 other_K = K.with_parameters(net.parameters + 0.1 * rng.standard_normal(p))
@@ -59,21 +60,26 @@ def check_methods():
     for method in METHODS:
         P = gnopt.approximate(other_K, damping=0.1, method=method, rank=8)
         counts = calls_of_iterations(K, b[:, 0], damping=0.1, preconditioner=P)
-        with mock.patch.object(block_cg, "pays", return_value=True):
-            counts += calls_of_iterations(K, b, damping=0.1, preconditioner=P)
+        block_counts = calls_of_iterations(K, b, damping=0.1, preconditioner=P)
         if method == "hierarchical":
-            assert max(counts) <= MOST_CALLS + 2 * math.log2(world.size)
+            assert max(counts + block_counts) <= MOST_CALLS + 2 * math.log2(world.size)
+            continue
+        assert max(counts + block_counts) <= MOST_CALLS, method
+        assert set(counts) == {cost_model.iteration_messages(method, p, 8).calls}, (method, counts)
+        if P.built_by.is_exact:  # It never needs a block.
+            assert block_counts == counts
         else:
-            assert max(counts) <= MOST_CALLS, method
-            assert set(counts) == {cost_model.iteration_messages(method, p, 8).calls}, (method, counts)
+            assert set(block_counts) == {cost_model.block_iteration_calls(method)}, (method, block_counts)
 
 
 def check_a_refined_preconditioner():
     """So small a shift takes a step of refinement in each application."""
     with mock.patch("gnopt.solvers.woodbury._HARMLESS_ERROR", 0):
         counts = calls_of_iterations(K, b[:, 0], damping=0.1, method="sampled", rank=40)
+        block_counts = calls_of_iterations(K, b, damping=0.1, method="sampled", rank=40)
     assert set(counts) == {cost_model.iteration_messages("sampled", p, 40, is_refined=True).calls}
-    assert max(counts) <= MOST_CALLS
+    assert set(block_counts) == {cost_model.block_iteration_calls("sampled", is_refined=True)}
+    assert max(counts + block_counts) <= MOST_CALLS
 
 
 def check_float32():

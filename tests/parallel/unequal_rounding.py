@@ -1,6 +1,5 @@
 """Run by test_ranks.py under mpiexec. The ranks round differently, as on unlike processors, yet agree."""
 
-import itertools
 import pickle
 from unittest import mock
 
@@ -29,6 +28,11 @@ def skewed_eigh(matrix, eigh=np.linalg.eigh):
     return values * skew, vectors * skew
 
 
+def combined_in_own_order(vectors, coefficients):
+    order = np.roll(np.arange(len(coefficients)), comm.rank)
+    return vectors[:, order] @ coefficients[order]
+
+
 def assert_same(*results):
     for number, result in enumerate(results):
         assert len(set(comm.allgather(pickle.dumps(result)))) == 1, number
@@ -37,7 +41,7 @@ def assert_same(*results):
 np.linalg.eigh = skewed_eigh
 np.linalg.norm = skewed(np.linalg.norm)
 cg.dots = block_cg.dots = skewed(cg.dots)
-block_cg._combined = skewed(block_cg._combined)
+block_cg._combined = combined_in_own_order
 for kind in (RotatedDiagonal, Singular):
     for name in ("apply", "apply_inverse", "draw", "logdet"):
         setattr(kind, name, skewed(getattr(kind, name)))
@@ -58,15 +62,17 @@ for method in ("kronecker", "diagonal", "direct", "sampled", "low_rank", "hierar
 with pytest.raises(gnopt.InputError, match="different settings"):
     P.sample(seed=comm.rank)
 
-# Each rank keeps a block's directions for itself, which must not slow the solve, however small the damping.
-B = rng.standard_normal((len(b), 8))
-alone = gnopt.gauss_newton(net, X)
+# A difference between the ranks' blocks of directions would grow with each iteration.
+deep = mlp(4, 20, 10, 2, activation=nn.Tanh)
+many_X = rng.standard_normal((200, 4))
+B = rng.standard_normal((deep.parameters.size, 10))
+divided = gnopt.gauss_newton(deep, many_X[own], comm=comm)
 with mock.patch.object(block_cg, "pays", return_value=True):
-    for method, damping in itertools.product(["cg", "kronecker", "sampled"], [0.1, 1e-7]):
-        options = {"damping": damping, "method": method, "rank": 8}
-        solution = gnopt.solve(K, B, **options)
+    for method, damping in [("cg", 1e-5), ("kronecker", 1e-4), ("sampled", 1e-6)]:
+        options = {"damping": damping, "method": method, "rank": 100}
+        alone = comm.bcast(gnopt.solve(gnopt.gauss_newton(deep, many_X), B, **options).iterations)
+        solution = gnopt.solve(divided, B, max_iterations=int(1.3 * alone), **options)
         assert_same(solution.x, solution.history)
-        assert solution.iterations <= 2 + 1.5 * gnopt.solve(alone, B, **options).iterations
 
 run = gnopt.train(net, X[own], y[own], method="kronecker", weight_decay=1e-3, max_iterations=4, comm=comm)
 assert_same(run.loss, run.network.parameters)
