@@ -156,7 +156,8 @@ def _steps(
             x[:, active] += direction * alpha
         r -= image * alpha
         del image
-        norms = _norms_after_step(M, r, residual_squares + lengths**2 * image_squares, lengths * overlaps)
+        step_squares = (lengths * np.sqrt(image_squares)) ** 2  # α² alone could overflow.
+        norms = _norms_after_step(M, r, residual_squares + step_squares, lengths * overlaps)
         yield Step(active, lengths, energies, norms, r)
 
         unfinished = np.flatnonzero(can_step & (norms > targets[active]))

@@ -210,6 +210,11 @@ class TestFailure:
         J = X[:10]
         assert residual(J.T @ J, gnopt.solve(J.T @ J, J[0], damping=0, method=method).x, J[0], 0) <= 1e-6
 
+    @pytest.mark.filterwarnings("error")
+    def test_a_step_length_whose_square_would_overflow(self):
+        tiny = 1e-156 * np.diag([1.0, 2.0, 3.0])
+        assert_close(tiny @ gnopt.solve(tiny, np.ones(3), damping=0, method="cg").x, np.ones(3), 1e-6)
+
     @pytest.mark.parametrize("method", ["auto", "hierarchical", "low_rank", "direct", "cg"])
     @pytest.mark.parametrize("wrap", [np.asarray, aslinearoperator])
     def test_an_indefinite_matrix(self, method, wrap):
