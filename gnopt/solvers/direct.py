@@ -64,6 +64,7 @@ def _upper_triangle(K: Matrix) -> Triangle:
             if band.owner == K.comm.rank:
                 start = band.rows.start - first
                 strips.append(Strip(band, block[start : start + band.height, start:].copy()))
+        del block  # Free it before the next is computed.
     return Triangle(bands, strips, K.dtype, K.xp)
 
 

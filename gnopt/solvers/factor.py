@@ -138,6 +138,7 @@ class Factor:
             panel_rows = self._gathered(panel)
             if own is not None and panel.local.stop > 0:
                 gram.set_columns(panel.rows, own[: panel.local.stop].inner_products(panel_rows))
+            del panel_rows  # Free it before the next arrives.
         return gram
 
     def _gathered(self, panel: Panel) -> Rows:

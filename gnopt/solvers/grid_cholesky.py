@@ -20,7 +20,7 @@ import numpy as np
 
 from gnopt.backend import Array, cholesky, namespace
 from gnopt.parallel import Communicator
-from gnopt.solvers.grid import on_grid
+from gnopt.solvers.grid import GridTriangle, on_grid
 from gnopt.solvers.strips import Triangle
 from gnopt.solvers.triangular import solve_lower
 
@@ -29,16 +29,8 @@ def upper_factor(S: Triangle) -> Triangle | None:
     """Return R, or None unless the symmetric S is positive definite. It takes over S. Collective."""
     with on_grid(S) as A:
         for panel in A.panels():
-            rows = A.panel_rows(panel)
-            lower = _agreed_cholesky(A.corner(panel, rows).T, S.bands.comm)
-            if lower is None:
+            if not _factorize_panel(A, panel):
                 return None
-            cols = A.cols_in(panel)
-            later = _solved(lower, rows[:, len(cols) :], A.down)
-            rows[:, : len(cols)] = lower.T[:, cols]
-            rows[:, len(cols) :] = later
-            A.set_panel_rows(panel, rows)
-            A.subtract(slice(panel.stop, S.bands.count), A.mirrored(panel, later), later)
         return A.by_bands()
 
 
@@ -46,14 +38,34 @@ def inverse_of_upper(R: Triangle) -> Triangle:
     """Return U = R⁻¹. It takes over R. Collective."""
     with on_grid(R) as A:
         for panel in reversed(A.panels()):
-            rows = A.panel_rows(panel)
-            lower = A.corner(panel, rows).T
-            cols = A.cols_in(panel)
-            rows[:, : len(cols)] = R.xp.eye(len(rows), dtype=R.dtype)[:, cols]
-            rows = _solved(lower, rows, A.down, transposed=True)
-            A.set_panel_rows(panel, rows)
-            A.subtract(slice(0, panel.start), A.taken_columns(panel), rows)
+            _invert_panel(A, panel)
         return A.by_bands()
+
+
+def _factorize_panel(A: GridTriangle, panel: slice) -> bool:
+    """Take the first sweep's step, and return whether the panel's corner is positive definite."""
+    rows = A.panel_rows(panel)
+    lower = _agreed_cholesky(A.corner(panel, rows).T, A.bands.comm)
+    if lower is None:
+        return False
+    cols = A.cols_in(panel)
+    rows[:, : len(cols)] = lower.T[:, cols]
+    later = rows[:, len(cols) :]
+    _solve_in_place(lower, later, A.down)
+    A.set_panel_rows(panel, rows)
+    A.subtract(slice(panel.stop, A.bands.count), A.mirrored(panel, later), later)
+    return True
+
+
+def _invert_panel(A: GridTriangle, panel: slice) -> None:
+    """Take the second sweep's step."""
+    rows = A.panel_rows(panel)
+    lower = A.corner(panel, rows).T
+    cols = A.cols_in(panel)
+    rows[:, : len(cols)] = namespace(rows).eye(len(rows), dtype=rows.dtype)[:, cols]
+    _solve_in_place(lower, rows, A.down, transposed=True)
+    A.set_panel_rows(panel, rows)
+    A.subtract(slice(0, panel.start), A.taken_columns(panel), rows)
 
 
 def _agreed_cholesky(matrix: Array, comm: Communicator) -> Array | None:
@@ -67,9 +79,10 @@ def _agreed_cholesky(matrix: Array, comm: Communicator) -> Array | None:
     return lower
 
 
-def _solved(lower: Array, b: Array, comm: Communicator, transposed: bool = False) -> Array:
-    """Return L⁻¹·b or L⁻ᵀ·b, for ranks that have the same L and b. Each takes a share of the columns."""
-    x = namespace(b).zeros(b.shape, b.dtype)
+def _solve_in_place(lower: Array, b: Array, comm: Communicator, transposed: bool = False) -> None:
+    """Replace b by L⁻¹·b or L⁻ᵀ·b, on ranks that have the same L and b. Each takes a share of the columns."""
     share = comm.share(b.shape[1])
-    x[:, share] = solve_lower(lower, b[:, share], transposed)
-    return comm.sum(x, copy=False)
+    b[:, : share.start] = 0
+    b[:, share] = solve_lower(lower, b[:, share], transposed)
+    b[:, share.stop :] = 0
+    b[...] = comm.sum(b, copy=False)

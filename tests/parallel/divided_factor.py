@@ -1,6 +1,7 @@
 """Run by test_calls.py under mpiexec: the divided factor beside dense algebra, on several grids."""
 
 import itertools
+import tracemalloc
 from unittest import mock
 
 import numpy as np
@@ -91,9 +92,21 @@ def check_ill_conditioning():
         factorized(divided(S - 0.01 * np.eye(90)), 1e-10)
 
 
+def check_memory(order=1000, panel_height=200):
+    """Besides its rows of the factor, a rank holds two copies of a panel, and some of its corner."""
+    factor = factorized(divided(np.eye(order), height=25), 1.0)
+    with mock.patch("gnopt.solvers.bands._PANEL_HEIGHT", panel_height):
+        tracemalloc.start()
+        factor.refactored(2.0)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    assert peak_bytes < factor.nbytes / 2 + 2.5 * 8 * panel_height * order
+
+
 widths = [width for width in range(1, comm.size + 1) if comm.size % width == 0]
 for width, (order, height) in itertools.product(widths, [(1, None), (19, None), (101, 7)]):
     with mock.patch("gnopt.solvers.grid.grid_width", return_value=width):
         check_against_dense_algebra(order, height)
 check_ill_conditioning()
+check_memory()
 print("finished")
