@@ -115,7 +115,7 @@ def solve(loaded: Loaded, report: Report) -> None:
     """Solve (K + damping·I)x = b, and check the true residual."""
     settings = loaded.experiment.solve
     K = described_matrix(loaded, report)
-    solved, approximated, b, building, options = system_of(loaded.experiment, K, lambda: loaded.y)
+    solved, approximated, b, building, options = system_of(loaded.experiment, K, loaded.y_for_solve)
     kept = KeptApproximation(
         report, APPROXIMATION, approximated, building | {"from_store": settings.from_store}, settings.reuse
     )

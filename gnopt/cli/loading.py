@@ -54,6 +54,15 @@ class Loaded:
             )
         return self.data.y
 
+    @property
+    def y_for_solve(self) -> Array | None:
+        """The targets that ``matrix()`` lacks for the right-hand side of a solve, if any."""
+        if self.experiment.solve.right_hand_side != "gradient":
+            return None
+        y = self.y
+        # A module's K holds this rank's share of them, whereas the user's function may have returned all.
+        return y if self.experiment.model.module is None else None
+
     def validation(self) -> tuple[Array, Array | None] | None:
         """This rank's validation data, with the training data's scale, columns and classes."""
         settings = self.experiment.validation

@@ -1,6 +1,5 @@
 """The system (K + damping·I)x = b that an experiment's [solve] section describes."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,10 +26,10 @@ class System(NamedTuple):
     options: dict[str, Any]
 
 
-def system_of(experiment: Experiment, K: GaussNewton, targets: Callable[[], Any]) -> System:
-    """``targets()`` gives the y for ``K.gradient``, and is called only if b is the gradient. Collective."""
+def system_of(experiment: Experiment, K: GaussNewton, y: Array | None) -> System:
+    """Return the system. If b is the gradient, it is ``K.gradient(y)``. Collective."""
     settings = experiment.solve
-    b = _right_hand_side(settings, K, targets)
+    b = _right_hand_side(settings, K, y)
     approximated: Matrix = K
     if settings.from_store:
         approximated = open_jacobian(experiment.store, expect=K, comm=K.comm)
@@ -43,10 +42,10 @@ def system_of(experiment: Experiment, K: GaussNewton, targets: Callable[[], Any]
     return System(solved, approximated, b, building, options)
 
 
-def _right_hand_side(settings: Solve, K: GaussNewton, targets: Callable[[], Any]) -> Array:
+def _right_hand_side(settings: Solve, K: GaussNewton, y: Array | None) -> Array:
     source = settings.right_hand_side
     if source == "gradient":
-        return as_array(K.gradient(targets()))
+        return as_array(K.gradient(y))
     if source == "random":
         return np.random.default_rng(settings.seed).standard_normal(K.shape[0])
     b = np.array(read_array(source, None, "the file's only array"))

@@ -207,3 +207,11 @@ def test_two_ranks(folder, defined):
     module.load_state_dict(load_file(folder / "out" / "model.safetensors"))
     assert results(folder)["samples"] == 29
     assert_solved(folder, module, defined["batches"]())
+
+
+@pytest.mark.slow
+def test_two_ranks_that_both_get_all_of_a_pair(folder, defined):
+    (folder / "model.py").write_text(MODEL + "def pair():\n    return batches()[0]\n")
+    python("-m", "gnopt", "solve", folder / "run.toml", "--set=data.inputs=model.py:pair", ranks=2)
+    torch.manual_seed(0)
+    assert_solved(folder, defined["Text"](), defined["batches"]()[:1])

@@ -104,9 +104,23 @@ def check_size_without_memory():
     assert all(float(row["residual"]) <= 1e-6 for row in rows)
 
 
+def check_weak_scaling_without_memory():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(results, "plot", lambda _: b"")
+        rows, record = study("run.toml", f"--samples-per-rank={10**12}", "--set=solve.method=direct")
+    assert [row["kind"] for row in rows] == ["strong"] * len(COUNTS)
+    assert len(record["results"]["skipped"]) == len(COUNTS)
+    assert "a copy of 1,000,000,000,000 samples needs" in record["results"]["skipped"][0]
+
+
 def check_other_models():
-    for file, samples in [("table.toml", 24), ("module.toml", 48)]:
-        rows, _ = study(file, "--min-ranks=2", "--set=solve.method=cg", "--set=solve.max_iterations=3")
+    short = ["--min-ranks=2", "--set=solve.method=cg", "--set=solve.max_iterations=3"]
+    for file, samples, settings in [
+        ("table.toml", 24, []),
+        ("module.toml", 48, []),
+        ("module.toml", 48, ["--set=data.inputs=model.py:pair"]),
+    ]:
+        rows, _ = study(file, *short, *settings)
         assert sizes(rows, "strong") == [(2, samples), (3, samples)]
         assert sizes(rows, "weak") == [(2, 2 * samples // 3), (3, samples)]
 
@@ -114,6 +128,7 @@ def check_other_models():
 check_part_of_the_ranks()
 check_network()
 check_size_without_memory()
+check_weak_scaling_without_memory()
 if comm.size == 3:
     check_other_models()
 print("studied")

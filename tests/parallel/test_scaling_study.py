@@ -16,9 +16,12 @@ import torch
 def build():
     return torch.nn.Sequential(torch.nn.Embedding(9, 2), torch.nn.Flatten(), torch.nn.Linear(6, 3))
 
-def batches():
+def pair():
     tokens = torch.randint(9, (48, 3), generator=torch.Generator().manual_seed(0))
-    return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(tokens, tokens[:, 0] % 3), batch_size=8)
+    return tokens, tokens[:, 0] % 3
+
+def batches():
+    return torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*pair()), batch_size=8)
 """
 
 

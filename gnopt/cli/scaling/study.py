@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gnopt.checks import whole_number
+from gnopt.backend import Array, Indices
+from gnopt.checks import require_memory, whole_number
 from gnopt.cli.commands import described_matrix
 from gnopt.cli.dry_run import counted_ranks
 from gnopt.cli.experiment import Experiment
@@ -20,6 +21,7 @@ from gnopt.cli.report import Report
 from gnopt.cli.scaling import results
 from gnopt.cli.scaling.timing import Problem, Timing, solved, timed_solve
 from gnopt.cli.system import system_of
+from gnopt.curvature.batches import Batches
 from gnopt.curvature.matrix import GaussNewton
 from gnopt.errors import BudgetError, InputError
 from gnopt.parallel import Communicator
@@ -73,7 +75,7 @@ def _warm_up(loaded: Loaded, report: Report) -> None:
     """Solve once on all ranks, so that each has imported and compiled what it needs."""
     K = described_matrix(loaded, report)
     with report.phase("warm-up"):
-        solved(_problem(loaded.experiment, K, lambda: loaded.y))
+        solved(_problem(loaded.experiment, K, loaded.y_for_solve))
 
 
 def _timings(
@@ -99,7 +101,7 @@ def _skip(kind: str, reason: str, report: Report) -> None:
 
 def _strong_timing(load_on: Callable[[Communicator], Loaded], comm: Communicator) -> Timing:
     loaded = load_on(comm)
-    return timed_solve(lambda: _problem(loaded.experiment, loaded.matrix(), lambda: loaded.y), comm)
+    return timed_solve(lambda: _problem(loaded.experiment, loaded.matrix(), loaded.y_for_solve), comm)
 
 
 def _weak_timings(loaded: Loaded, plan: Plan, report: Report) -> list[Timing]:
@@ -110,27 +112,36 @@ def _weak_timings(loaded: Loaded, plan: Plan, report: Report) -> list[Timing]:
     whole = loaded.matrix().objective
     memory_budget = whole.memory_budget
     whole = whole.with_memory_budget(0)  # It only supplies samples, and leaves the memory to the solves.
-    if experiment.solve.right_hand_side == "gradient" and loaded.y is not None:
-        whole = whole.with_targets(loaded.y)
+    if loaded.y_for_solve is not None:
+        whole = whole.with_targets(loaded.y_for_solve)
 
-    own_count = whole.data.sample_count
-    least_count = -int(report.comm.largest(-own_count))
+    least_count = -int(report.comm.largest(-whole.data.sample_count))
     if least_count == 0:
         _skip("weak", "skipped: there are too few samples or batches for every rank to have some", report)
         return []
-    # Evenly spaced samples stand for sorted data too. If more are wanted than there are, they repeat.
     count = plan.samples_per_rank or least_count
-    own_indices = np.arange(count) * own_count // count
 
     def measure(comm: Communicator) -> Timing:
+        with comm.together():
+            own_indices = _evenly_spaced(whole.data, count)
         drawn = whole.on_ranks(comm, own_indices, memory_budget)
-        return timed_solve(
-            lambda: _problem(experiment, GaussNewton(drawn.with_memory_budget(memory_budget)), lambda: None),
-            comm,
-        )
+
+        def new_problem() -> Problem:
+            K = GaussNewton(drawn.with_memory_budget(memory_budget))  # It has kept no activations yet.
+            return _problem(experiment, K, y=None)
+
+        return timed_solve(new_problem, comm)
 
     return _timings("weak", measure, plan, report)
 
 
-def _problem(experiment: Experiment, K: GaussNewton, targets: Callable[[], object]) -> Problem:
-    return Problem(system_of(experiment, K, targets), K.samples, experiment.solve.approximation)
+def _evenly_spaced(data: Batches, count: int) -> Indices:
+    """Return ``count`` indices, which stand for sorted data too. Beyond the samples' number, they repeat."""
+    if not data.is_streamed:
+        sample_bytes = sum(batch.nbytes for batch in data) / data.sample_count
+        require_memory(count * sample_bytes, f"a copy of {count:,} samples", on_every_rank=True)
+    return np.arange(count) * data.sample_count // count
+
+
+def _problem(experiment: Experiment, K: GaussNewton, y: Array | None) -> Problem:
+    return Problem(system_of(experiment, K, y), K.samples, experiment.solve.approximation)
