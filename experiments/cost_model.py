@@ -72,7 +72,7 @@ def iteration_messages(method, p, r, is_refined=False):
 
 
 def block_iteration_calls(method, is_refined=False):
-    """Return the calls of an iteration on a block of right-hand sides, which also broadcasts its directions."""
+    """Return the calls of an iteration on a block of columns, which also broadcasts its directions."""
     if method in ("diagonal", "kronecker"):  # Their only call is such a broadcast.
         return 4
     return 4 + inverse_messages(method, 0, 0, is_refined).calls
