@@ -16,7 +16,7 @@ GNOPT_LAUNCH=(srun -K1 --mpi="$GNOPT_MPI" --cpus-per-task="${SLURM_CPUS_PER_TASK
 GNOPT=("$GNOPT_VENV/bin/python" -m gnopt)
 
 # MPICH 5.0 names its files in /dev/shm after the job and the step, and reuses those that killed ranks have left,
-# which can break it. A requeued job counts its steps from 0 again, so use up the numbers of its earlier runs.
+# which can hang it. A requeued job counts its steps from 0 again, so use up the numbers of its earlier runs.
 if [[ $GNOPT_MPI == pmi2 ]]; then
     for ((step = 0; step < ${SLURM_RESTART_COUNT:-0}; step++)); do
         srun --mpi=none --nodes=1 --ntasks=1 true || true

@@ -46,6 +46,11 @@ def test_a_warned_store_is_requeued_but_not_for_ever(tmp_path, restarts, asked):
     assert submit(tmp_path, "jacobian", srun, "run.toml", SLURM_RESTART_COUNT=restarts) == (0, asked)
 
 
+def test_each_run_of_a_job_gives_mpich_a_new_step_number(tmp_path):
+    submit(tmp_path, "solve", f'echo "${{@: -1}}" >>"{tmp_path}/steps"', "run.toml", SLURM_RESTART_COUNT="2")
+    assert (tmp_path / "steps").read_text().split() == ["true", "true", "run.toml"]
+
+
 def test_requeueing_has_an_end(tmp_path):
     assert submit(tmp_path, "train", "exit 75", "run.toml", SLURM_RESTART_COUNT="20") == (75, "")
 

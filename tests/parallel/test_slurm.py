@@ -1,5 +1,6 @@
 """The batch scripts, through sbatch on a real Slurm of two hosts. A test's jobs run side by side."""
 
+import re
 import shlex
 import sys
 
@@ -14,14 +15,12 @@ pytestmark = pytest.mark.usefixtures("overrunning")
 
 @pytest.mark.parametrize("mpi", MPIS)
 def test_two_hosts_give_the_results_of_one_rank(cluster, study, tmp_path, mpi):
-    def submit(script, output, *settings, **variables):
+    def submit(script, output, *settings):
         arguments = study.arguments(tmp_path / output)
-        return cluster.submit(f"slurm/{script}.sbatch", *arguments, *settings, mpi=mpi, **variables)
+        return cluster.submit(f"slurm/{script}.sbatch", *arguments, *settings, mpi=mpi)
 
     bytes_before = cluster.cable_bytes()
-    jobs = {name: submit(name, name) for name in ("jacobian", "train")}
-    # glibc then leaves no zeros in new memory, which would hang MPICH but for launcher.choose_network.
-    jobs["solve"] = submit("solve", "solve", MALLOC_PERTURB_="165")
+    jobs = {name: submit(name, name) for name in ("jacobian", "solve", "train")}
     cluster.finish(jobs["jacobian"])
     store = ["--set=solve.from_store=true", f"--set=jacobian.folder={tmp_path}/jacobian/jacobian"]
     jobs["from-store"] = submit("solve", "from-store", *store)
@@ -38,6 +37,14 @@ def test_two_hosts_give_the_results_of_one_rank(cluster, study, tmp_path, mpi):
     study.assert_trained(tmp_path / "train")
     # Between two ranks, at least half of each array must travel. Slurm's own messages are far fewer.
     assert cluster.cable_bytes() - bytes_before >= summed_bytes / 2 > 1e6
+
+
+def test_mpich_sends_slurm_only_short_lines_as_it_starts(cluster):
+    """Whether a long one hangs the job is a matter of chance: see ``launcher.choose_network``."""
+    start = [sys.executable, "-c", "from gnopt.cli.job import Job; Job()"]
+    job = cluster.submit("--wrap", shlex.join(["srun", "--mpi=pmi2", *start]), PMI_DEBUG="1")
+    lines = re.findall("cmd=put .*", cluster.finish(job))
+    assert 0 < max(map(len, lines)) < 200  # About 64 with libfabric, and from 500 up with UCX.
 
 
 @pytest.mark.slow
