@@ -78,6 +78,7 @@ def test_the_batch_script_plots_unless_it_is_given_a_command(tmp_path, arguments
     srun.write_text(f'#!/bin/bash\n(printf "%s|" "$@"; echo) >>"{tmp_path}/launches"\n')
     srun.chmod(0o755)
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_NTASKS": "3"}
+    variables["SLURM_JOB_NUM_NODES"] = "2"
     command = ["bash", "slurm/scaling.sbatch", *arguments]
     subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True, timeout=60)
     lines = (tmp_path / "launches").read_text().splitlines()
