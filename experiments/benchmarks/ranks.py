@@ -48,13 +48,15 @@ def on_this_rank(job, folder, name, method=None):
         return gnopt.gauss_newton(work.net, samples, work.loss, comm=comm)
 
     def solve():
-        solution = gnopt.solve(matrix(X), b, damping=1e-4, method=method)
+        K = matrix(X)
+        solution = gnopt.solve(K, b, damping=1e-4, method=method)
         if comm.rank == 0:
             write_bytes(Path(folder, "solution"), solution.x.tobytes())
-        return solution.preconditioner.nbytes
+        return solution.preconditioner.nbytes, K.comm.traffic.calls
 
     def store():
-        return gnopt.write_jacobian(matrix(X), folder).nbytes
+        K = matrix(X)
+        return gnopt.write_jacobian(K, folder).nbytes, K.comm.traffic.calls
 
     # A small job loads the kernels.
     small = matrix(X[:600]).in_float64()
@@ -62,16 +64,15 @@ def on_this_rank(job, folder, name, method=None):
     small[:300, ::99]
     small.jacobian.columns([0])
 
-    calls_before = small.comm.traffic.calls
     if job == "solve":
-        size, seconds = timed(solve)
+        (size, calls), seconds = timed(solve)
     else:
-        size, seconds = timed(store)
+        (size, calls), seconds = timed(store)
         # The peak memory is to cover queries too.
         stored = gnopt.open_jacobian(folder, comm=comm)
         stored @ b
         stored[::31, 1::31]
-    results = comm.gather([seconds, size, peak_megabytes(), small.comm.traffic.calls - calls_before])
+    results = comm.gather([seconds, size, peak_megabytes(), calls])
     if comm.rank == 0:
         print(json.dumps(np.max(results, axis=0).tolist()))
 

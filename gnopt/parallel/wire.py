@@ -45,8 +45,9 @@ class Wire:
     def call(self, name: str, *arguments: Any) -> Any:
         """Call mpi4py's method of this name."""
         start = time.perf_counter()
-        if self.latency:
-            time.sleep(self.latency)
+        # A rank that waits in MPI polls too. A sleep of 1 ms took 1.4 ms on average, in a virtual machine.
+        while time.perf_counter() < start + self.latency:
+            os.sched_yield()
         result = getattr(self._comm, name)(*arguments)
         self.traffic.calls += 1
         self.traffic.seconds += time.perf_counter() - start
