@@ -14,8 +14,8 @@ from gnopt.solvers.grid import grid_width
 PANEL_ROWS = 512
 BAND_ROWS = 256
 
-SCALARS = 6
-"""An iteration agrees on rᵀz, and then on five inner products together."""
+SCALARS = 5
+"""An iteration agrees on so many inner products, in one call."""
 
 
 class Messages(NamedTuple):
@@ -67,8 +67,8 @@ def inverse_messages(method, p, r, is_refined):
 
 
 def iteration_messages(method, p, r, is_refined=False):
-    """Return the messages of one iteration: for the product, for two groups of scalars, and for P⁻¹v."""
-    return total(Messages(3, p + SCALARS), inverse_messages(method, p, r, is_refined))
+    """Return the messages of one iteration: for the product, for the scalars, and for P⁻¹v."""
+    return total(Messages(2, p + SCALARS), inverse_messages(method, p, r, is_refined))
 
 
 def block_iteration_calls(method, is_refined=False):

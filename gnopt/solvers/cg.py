@@ -4,9 +4,9 @@ For a positive definite M, a preconditioner P ≈ M and the residual r = b − M
 
     z = P⁻¹r,   d ← z + (rᵀz / previous rᵀz)·d,   α = rᵀz / dᵀMd,   x ← x + αd,   r ← r − αMd.
 
-With ranks that is three MPI calls, for the product and for two groups of scalars, and those of P. The new ‖r‖
-needs no call of its own, since it follows from the second group. On a GPU the scalars stay there too, and the
-host reads a record of them after every step, or every few.
+With ranks that is two MPI calls besides those of P: one for the product, and one for the inner products after
+it, from which the new ‖r‖ follows too. On a GPU the scalars stay there, and the host reads a record of them
+after every step, or every few. Ranks on GPUs take a third call, for rᵀz.
 
 Hestenes and Stiefel, "Methods of conjugate gradients for solving linear systems", 1952.
 """
@@ -73,6 +73,13 @@ class DampedMatrix:
         """Return aᵀb column by column, on the host."""
         return self.agreed(to_host(dots(a, b, -2)))
 
+    def dot_of_agreed(self, a: Array, b: Array) -> Array:
+        """Return ``dot(a, b)`` for vectors with the same bits on every rank. On the host it makes no call."""
+        if self.K.comm.size == 1 or is_device(self.K.xp):
+            return self.dot(a, b)
+        # NumPy adds up a contiguous column in a fixed order, whatever the processor.
+        return np.multiply(a, b, order="F").sum(axis=0)
+
     def norms(self, vectors: Array) -> Array:
         """Return the norm of each column, on the host."""
         return np.sqrt(self.dot(vectors, vectors))
@@ -84,6 +91,7 @@ class Step(NamedTuple):
     ``lengths`` are α, ``energies`` are rᵀP⁻¹r before the step, and ``norms`` the recurrence's ‖r‖ after it.
     ``residuals`` is that r itself, and stays where it is. The caller may overwrite it and its norms.
     ``earlier`` has the iterations before it that a GPU took unwatched, which ``most_steps`` must allow.
+    ``is_entrywise`` says that x was updated without BLAS, and so still has the same bits on every rank.
     """
 
     active: Indices
@@ -92,6 +100,7 @@ class Step(NamedTuple):
     norms: Array
     residuals: Array
     earlier: tuple[Record, ...] = ()
+    is_entrywise: bool = False
 
 
 def iterate(
@@ -136,7 +145,7 @@ def _steps(
 
     while len(active):
         z = precondition(r)
-        energies = M.dot(r, z)
+        energies = M.dot_of_agreed(r, z)
         direction = z + direction * xp.asarray(energies / previous_energies)
         del z  # For a large model, each vector that is alive during a product is most of a gigabyte.
         image = M.times(direction)
@@ -158,7 +167,7 @@ def _steps(
         del image
         step_squares = (lengths * np.sqrt(image_squares)) ** 2  # α² alone could overflow.
         norms = _norms_after_step(M, r, residual_squares + step_squares, lengths * overlaps)
-        yield Step(active, lengths, energies, norms, r)
+        yield Step(active, lengths, energies, norms, r, is_entrywise=True)
 
         unfinished = np.flatnonzero(can_step & (norms > targets[active]))
         previous_energies = energies[unfinished]

@@ -71,8 +71,8 @@ class CholeskyFactor(ABC):
         """Return this rank's rows of (LLᵀ)⁻¹·b, given its rows of b."""
 
     @abstractmethod
-    def quick_solver(self, rtol: float) -> Callable[[Array], Array]:
-        """Return a ``solve_own_rows`` for many calls that need only a relative residual of ``rtol``."""
+    def quick_solver(self, tolerance: float) -> Callable[[Array], Array]:
+        """Return a ``solve_own_rows`` for many calls, which may leave a residual of ``tolerance``·‖x‖."""
 
     @abstractmethod
     def color(self, z: Array) -> Array:
@@ -154,7 +154,7 @@ class Cholesky(CholeskyFactor):
     def solve_own_rows(self, own_b: Array) -> Array:
         return self.solve(own_b)
 
-    def quick_solver(self, rtol: float) -> Callable[[Array], Array]:
+    def quick_solver(self, tolerance: float) -> Callable[[Array], Array]:
         if not on_device(self._packed):
             return self.solve
         # A GPU does a triangular solve step after step, several times as slowly as a product.

@@ -13,6 +13,7 @@ L itself is not kept. What needs it takes it from S instead, since LLᵀ = S + �
 Druinsky and Toledo, "How accurate is inv(A)*b?", 2012.
 """
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, cast
@@ -28,8 +29,8 @@ from gnopt.solvers.packed_cholesky import CholeskyState, least_jitter
 from gnopt.solvers.saved.archive import Archive, Arrays
 from gnopt.solvers.strips import Triangle
 
-_RESIDUAL_PROBES = 4
-"""Only the residual's order of magnitude matters."""
+_RESIDUAL_PROBES = 16
+"""So many underestimate a norm by half about once in a thousand times, at worst."""
 
 
 class DividedCholesky(CholeskyFactor):
@@ -87,8 +88,8 @@ class DividedCholesky(CholeskyFactor):
         forms = self._comm.sum(grouped(own_b, size) @ grouped(own_x, size).mT, copy=False)
         return (forms + forms.mT) / 2
 
-    def quick_solver(self, rtol: float) -> Callable[[Array], Array]:
-        if self._unrefined_residual <= rtol:
+    def quick_solver(self, tolerance: float) -> Callable[[Array], Array]:
+        if self._unrefined_residual <= tolerance:
             return self._unrefined
         return self.solve_own_rows
 
@@ -98,17 +99,16 @@ class DividedCholesky(CholeskyFactor):
 
     @cached_property
     def _unrefined_residual(self) -> float:
-        """The largest ‖b − LLᵀx‖/‖b‖ that ``_unrefined`` leaves, among a few b = LLᵀz for random z.
+        """An estimate of ‖C − C·UUᵀ·C‖_F for C = LLᵀ, which bounds the residual of ``_unrefined`` over ‖x‖.
 
-        Those lie along the large eigenvalues, where the residual is at its worst.
+        Its square is the mean of the squared residuals for b = Cz, where z is standard normal.
         """
         S = self._above_diagonal
         draws = np.random.default_rng(0).standard_normal((self._bands.count, _RESIDUAL_PROBES))
         own_b = self._own_product(S.xp.asarray(draws[self._bands.mine], S.dtype))
         own_residual = own_b - self._own_product(self._unrefined(own_b))
-        own_squares = to_host(S.xp.stack([own_residual, own_b])).astype(np.float64) ** 2
-        squared_residuals, squared_norms = self._comm.sum(own_squares.sum(axis=1))
-        return float(np.sqrt(squared_residuals / squared_norms).max())
+        own_squares = to_host(own_residual).astype(np.float64) ** 2
+        return math.sqrt(self._comm.total(float(own_squares.sum())) / _RESIDUAL_PROBES)
 
     def _own_product(self, own_x: Array) -> Array:
         """Return this rank's rows of LLᵀ·x, given its rows of x, in one sum."""

@@ -174,8 +174,11 @@ def _replace_residuals(
     measured: Indices,
 ) -> Array:
     """Write the true residuals into the step. Return eᵀP⁻¹e for each ``measured`` column's error e."""
-    true_residuals = M.residual(b[:, step.active], M.agreed(x[:, step.active]))
+    active_x = x[:, step.active]
+    if not step.is_entrywise:
+        active_x = M.agreed(active_x)
+    true_residuals = M.residual(b[:, step.active], active_x)
     errors = true_residuals[:, measured] - step.residuals[:, measured]
     step.residuals[...] = true_residuals
-    step.norms[...] = M.norms(true_residuals)
+    step.norms[...] = np.sqrt(M.dot_of_agreed(true_residuals, true_residuals))
     return M.dot(errors, precondition(errors))

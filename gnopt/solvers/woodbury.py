@@ -31,8 +31,9 @@ from gnopt.solvers.strips import Triangle
 _SMALLEST_SHIFTS = {np.dtype(np.float64): 1e-14, np.dtype(np.float32): 5e-7}
 """The least μ, relative to ‖B‖_F². Below it, cancellation would leave P⁻¹ indefinite."""
 
-_HARMLESS_ERROR = 0.1
-"""A preconditioner may be applied with this relative error. From about 1, P⁻¹ turns indefinite."""
+_HARMLESS_ERROR = 0.5
+"""A preconditioner may be applied with this relative error in its worst direction. From 1, P⁻¹ could turn
+indefinite. On two classifiers, bounds of up to 0.7 cost at most 7% more iterations, but no more time."""
 
 _DIFFERENCE_ROUNDINGS = 8
 """In ``row_forms``, the part of a row that B explains is wrong by up to about this many ε of the whole."""
@@ -93,8 +94,8 @@ class Woodbury(Approximation):
             self._widen()
         solve_core: Callable[[Array], Array] = self._core.solve_own_rows
         if not self.built_by.is_exact:
-            # A relative residual ρ in the core moves P⁻¹v by up to ρ·‖B‖²/μ of itself, in the norm of P.
-            solve_core = self._core.quick_solver(_HARMLESS_ERROR * self.shift / max(self.trace, self.shift))
+            # Taking X for the inverse of the core C moves P⁻¹v by up to ‖CXC − C‖/μ of itself, in P's norm.
+            solve_core = self._core.quick_solver(_HARMLESS_ERROR * self.shift)
         fused = self._B.fused()
 
         def inverse(vectors: Array) -> Array:

@@ -86,8 +86,7 @@ def check_float32():
     """Now and then the true residual replaces the recurrence's, which takes about another iteration."""
     with mock.patch.object(mixed_precision, "_LEAST_HOST_WORK", 0):
         counts = calls_of_iterations(K, b[:, 0], 30, damping=1e-3, method="sampled", rank=40)
-    assert min(counts) < max(counts) <= 2 * min(counts) + 1
-    assert np.mean(counts) <= MOST_CALLS
+    assert min(counts) < max(counts) <= 2 * min(counts) <= MOST_CALLS
 
 
 def check_the_set_up():

@@ -83,9 +83,10 @@ def check_ill_conditioning():
     assert factor.jitter == 0
     assert error_of(factor.solve) < allowed
     assert error(factor.group_forms(images, 120)[0]) < allowed
-    for rtol in (1e-8, 1e-10, 1e-12, 1e-14):
-        quick = factor.quick_solver(rtol)
-        assert error_of(lambda b, quick=quick: bands.joined(quick(b[bands.mine]))) < allowed + 1e12 * rtol
+    for harmless in np.logspace(-3, 4, 29):
+        quick = factor.quick_solver(harmless * shift)
+        assert error_of(lambda b, quick=quick: bands.joined(quick(b[bands.mine]))) < allowed + 2 * harmless
+    assert factor.quick_solver(1e-3 * shift) != factor.quick_solver(1e4 * shift)
 
     assert factorized(divided(S.astype(np.float32)), 1e-10).jitter > 0
     with pytest.raises(gnopt.InputError, match="not positive semidefinite"):

@@ -122,7 +122,7 @@ def calls_of_a_step(most_iterations):
 
 
 shorter, longer = calls_of_a_step(1), calls_of_a_step(2)
-assert 0 < len(longer) - len(shorter) == longer.count("Allreduce") - shorter.count("Allreduce") <= 5
+assert len(longer) - len(shorter) == longer.count("Allreduce") - shorter.count("Allreduce") == 4
 
 
 def on_last(wrong, right):

@@ -1,7 +1,9 @@
+import os
 import time
 from pathlib import Path
 
 import pytest
+from numpy._core._multiarray_umath import __cpu_dispatch__
 
 import gnopt
 from experiments import cost_model
@@ -21,21 +23,42 @@ def test_the_divided_factor_is_as_accurate_as_lapack(ranks):
     assert python(HERE / "divided_factor.py", ranks=ranks).stdout.count("finished") == ranks
 
 
+SUMMING = """
+import numpy as np
+from types import SimpleNamespace
+from gnopt.solvers.cg import DampedMatrix
+
+M = DampedMatrix(SimpleNamespace(xp=np, comm=SimpleNamespace(size=2)), 0)
+for columns in (1, 3):
+    a, b = np.random.default_rng(0).random((2, 50_001, columns)) - 0.5
+    for layout in (np.ascontiguousarray, np.asfortranarray):
+        print(M.dot_of_agreed(layout(a), layout(b)).tobytes().hex())
+"""
+
+
+def test_an_inner_product_without_a_call_is_the_same_on_any_processor(monkeypatch):
+    native = python("-c", SUMMING).stdout.split()
+    monkeypatch.setenv("NPY_DISABLE_CPU_FEATURES", " ".join(__cpu_dispatch__))
+    assert python("-c", SUMMING).stdout.split() == native
+    assert native[::2] == native[1::2]
+
+
 class Barriers:
     def Barrier(self):
         return "passed"
 
 
 def test_an_injected_latency_delays_each_call(monkeypatch):
-    sleeps = []
-    monkeypatch.setattr(time, "sleep", sleeps.append)
+    pauses = []  # Each moves the clock on by a quarter of the latency.
+    monkeypatch.setattr(os, "sched_yield", lambda: pauses.append(0.125))
+    monkeypatch.setattr(time, "perf_counter", lambda: sum(pauses))
     Wire(Barriers()).call("Barrier")
-    assert not sleeps
+    assert not pauses
 
-    monkeypatch.setenv("GNOPT_MPI_LATENCY", "0.001")
+    monkeypatch.setenv("GNOPT_MPI_LATENCY", "0.5")
     wire = Wire(Barriers())
     assert [wire.call("Barrier") for _ in range(3)] == ["passed"] * 3
-    assert sleeps == [0.001] * 3
+    assert sum(pauses) == wire.traffic.seconds == 1.5
     assert wire.traffic.calls == 3
 
 

@@ -1,7 +1,7 @@
 """A damped Gauss-Newton step, by conjugate gradients on vectors that the ranks divide between them.
 
 Each rank holds only its own units' entries of every vector, so no work on the parameters is repeated. An
-iteration makes five MPI calls: two of the size of V in the product, and three for inner products. The
+iteration makes four MPI calls: two of the size of V in the product, and two for inner products. The
 preconditioner is each unit's own block of K, and needs none.
 """
 
@@ -107,3 +107,6 @@ class _DividedDampedMatrix(cg.DampedMatrix):
 
     def dot(self, a: Array, b: Array) -> Array:
         return self.dots((a, b))[0]
+
+    def dot_of_agreed(self, a: Array, b: Array) -> Array:
+        return self.dot(a, b)  # Each rank has other entries.
