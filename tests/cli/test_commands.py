@@ -113,7 +113,7 @@ def test_spectrum(folder):
     assert abs(results["density"]["mean"] - DENSE.diagonal().mean()) < 4 * results["density"]["mean_error"]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_under_mpiexec(folder, ranks):
     assert f"on {ranks} ranks" in python("-m", "gnopt", "solve", folder / "run.toml", ranks=ranks).stdout
     assert_solved(folder)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import gnopt
-from tests.launch import MPIS, ROOT, lacking, peak_megabytes, python, start
+from tests.launch import ROOT, lacking, peak_megabytes, python, start
 from tests.oracles import assert_close, dense_gauss_newton, mlp
 
 SETUP = """
@@ -40,7 +40,12 @@ def blocks(folder):
 
 
 @pytest.mark.parametrize(
-    ("mpi", "first", "second"), [("mpich", 1, 4), ("mpich", 3, 1), *((mpi, 2, 3) for mpi in MPIS)]
+    ("mpi", "first", "second"),
+    [
+        ("mpich", 3, 1),
+        ("openmpi", 2, 3),
+        *(pytest.param("mpich", *counts, marks=pytest.mark.slow) for counts in [(1, 4), (2, 3)]),
+    ],
 )
 def test_a_killed_job_resumes_at_another_number_of_ranks(mpi, first, second, tmp_path):
     assert python("-c", SETUP + WRITE, tmp_path, 7, ranks=first, mpi=mpi, check=False, timeout=60).returncode

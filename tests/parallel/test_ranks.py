@@ -14,9 +14,9 @@ both = pytest.mark.parametrize("mpi", MPIS)
 @pytest.mark.parametrize(
     ("mpi", "ranks"),
     [
-        *(("mpich", ranks) for ranks in (1, 2)),
+        ("mpich", 2),
         ("openmpi", 3),
-        *(pytest.param("mpich", ranks, marks=pytest.mark.slow) for ranks in (3, 4)),
+        *(pytest.param("mpich", ranks, marks=pytest.mark.slow) for ranks in (1, 3, 4)),
         *(pytest.param("openmpi", ranks, marks=pytest.mark.slow) for ranks in (1, 2, 4)),
     ],
 )
@@ -42,12 +42,12 @@ def test_ranks_agree_on_the_noise_and_on_saturation():
     python(Path(__file__).with_name("posterior_on_every_rank.py"), ranks=3)
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [2, 4, *(pytest.param(ranks, marks=pytest.mark.slow) for ranks in (1, 3))])
 def test_counts_follow_the_cost_model(ranks):
     assert python(Path(__file__).with_name("cost_model.py"), ranks=ranks).stdout.count("as modelled") == ranks
 
 
-@both
+@pytest.mark.parametrize("mpi", ["mpich", pytest.param("openmpi", marks=pytest.mark.slow)])
 def test_every_command(mpi, folder):
     python("-m", "gnopt", "demo", "--output", folder / "demo", ranks=2, mpi=mpi)
     for command in ("train", "jacobian", "spectrum", "solve"):
