@@ -53,7 +53,7 @@ class KeptApproximation:
         except (BudgetError, OSError) as error:
             self.report.say("not saved", str(error))
             return
-        size = format_bytes(P.total_nbytes)
+        size = format_bytes(self.report.comm.on_first(lambda: os.path.getsize(self.path)))
         self.report.say("saved", f"the {P.method} approximation ({size}) in {os.path.normpath(self.path)}")
 
     def _is_present(self) -> bool:

@@ -5,6 +5,7 @@ import pytest
 
 import gnopt
 from gnopt import nn
+from gnopt.checks import format_bytes
 from gnopt.cli.main import main
 from tests.cli.classifier import DENSE, EXPERIMENT, IMAGES, LABELS, NET, X, assert_solved
 from tests.launch import python
@@ -115,7 +116,10 @@ def test_spectrum(folder):
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_under_mpiexec(folder, ranks):
-    assert f"on {ranks} ranks" in python("-m", "gnopt", "solve", folder / "run.toml", ranks=ranks).stdout
+    printed = python("-m", "gnopt", "solve", folder / "run.toml", ranks=ranks).stdout
+    assert f"on {ranks} ranks" in printed
+    saved_bytes = (folder / "out" / "approximation.npz").stat().st_size
+    assert f"approximation ({format_bytes(saved_bytes)})" in printed
     assert_solved(folder)
     python("-m", "gnopt", "jacobian", folder / "run.toml", ranks=ranks)
     assert_close(gnopt.open_jacobian(folder / "out" / "jacobian")[:, :], DENSE)
