@@ -19,6 +19,7 @@ from gnopt.errors import (
     ParallelError,
     TracingError,
 )
+from gnopt.hessians import hessian
 from gnopt.losses import Loss
 from gnopt.matrices.explicit import from_entries
 from gnopt.matrices.from_jacobian import from_jacobian
@@ -26,7 +27,7 @@ from gnopt.matrices.sharded_products import RowShard, ShardedProducts
 from gnopt.matrices.store.hmlp import export_hmlp
 from gnopt.matrices.store.reader import open_jacobian
 from gnopt.matrices.store.writer import write_jacobian
-from gnopt.models import fisher, gauss_newton, hessian
+from gnopt.models import fisher, gauss_newton
 from gnopt.nn.pytorch.network import from_torch
 from gnopt.problems.factorization.fit import factorize
 from gnopt.problems.factorization.saved import load_factors

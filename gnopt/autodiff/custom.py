@@ -17,7 +17,8 @@ from gnopt.autodiff.linear import chain_rule
 from gnopt.autodiff.primitives.elementwise import elementwise
 from gnopt.autodiff.primitives.special import INCOMPLETE
 from gnopt.autodiff.primitives.structure import Shape, shape_of
-from gnopt.autodiff.tracer import PRIMITIVES, Primitive, Tangents, concrete, dtype_of, is_complex, trace
+from gnopt.autodiff.tracer import PRIMITIVES, Primitive, Tangents, concrete, dtype_of, is_complex
+from gnopt.autodiff.tracing import trace
 from gnopt.autodiff.transforms import as_float
 from gnopt.backend import Array, namespace
 from gnopt.errors import InputError, TracingError

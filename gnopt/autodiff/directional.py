@@ -32,7 +32,9 @@ from gnopt.autodiff.primitives.structure import (
     take,
     total,
 )
-from gnopt.autodiff.tracer import Recording, Tracer, concrete, dtype_of, snapshot, trace
+from gnopt.autodiff.snapshots import snapshot
+from gnopt.autodiff.tracer import Recording, Tracer, concrete, dtype_of
+from gnopt.autodiff.tracing import trace
 from gnopt.autodiff.transforms import jvp
 from gnopt.autodiff.type_tests import may_test_types
 from gnopt.backend import Array, is_number, on_device

@@ -6,7 +6,6 @@ That is what keeps inner and outer perturbations apart.
 """
 
 import itertools
-import re
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,11 +17,10 @@ import numpy as np
 
 from gnopt.autodiff.borrowed import BorrowedArrays
 from gnopt.autodiff.graph import Graph, Operation
-from gnopt.autodiff.incidents import collecting_refusals, refusal
-from gnopt.autodiff.inside_scipy import raise_if_twin_exists
-from gnopt.backend import USUAL_HOST_TYPES, Array, is_number, is_read_only, namespace, read_only, side_by_side
+from gnopt.autodiff.incidents import refusal
+from gnopt.autodiff.snapshots import same_values, snapshot
+from gnopt.backend import USUAL_HOST_TYPES, Array, is_number, namespace, side_by_side
 from gnopt.errors import TracingError
-from gnopt.memory import collector_paused
 
 Operand: TypeAlias = "Array | Tracer | np.generic | complex"
 """An array, a tracer or a number. To the type checker, ``complex`` covers ``float`` and ``int`` too."""
@@ -32,9 +30,6 @@ Tangents: TypeAlias = "list[Array | None]"
 
 _STALE = "a traced value was used after its function had returned; keep none in a buffer between calls"
 
-_OBJECT_ARRAY = re.compile(r"dtype\('O'\)|has no callable|dtype object|object arrays")
-"""How NumPy and SciPy word their errors when they are given an object array."""
-
 _FLOAT64 = np.dtype(np.float64)
 _NO_PARAMS: dict[str, Any] = {}
 
@@ -43,9 +38,6 @@ _NUMBER_TYPES = frozenset({int, float, np.float64})
 
 _new_operation = partial(tuple.__new__, Operation)
 """``Operation`` from a tuple of its fields, in under half of the time that its constructor takes."""
-
-_SHORT_BYTES = 1 << 14
-"""Up to this size, two arrays are compared sooner as copies of their bytes than by a ufunc."""
 
 PRIMITIVES: dict[str, "Primitive"] = {}
 """Every primitive by name, which is how a stored trace refers to it."""
@@ -303,7 +295,7 @@ class Recording:
         if id(array) in self._snapshots:
             source, slot = self._snapshots[id(array)]
             # A new array can have the id of a freed one. Sharing that slot would make graphs vary by chance.
-            if source() is array and _same_values(self.values[slot], values):
+            if source() is array and same_values(self.values[slot], values):
                 return slot
         slot = self._append(None, (), {}, snapshot(values))
         self.constants[slot] = self.values[slot]
@@ -325,41 +317,6 @@ class Recording:
         if dtype.kind == "c":
             self.complex_slots.add(slot)
         return slot
-
-
-def trace(function: Callable[..., Array], *inputs: Array) -> tuple[Graph, list[Array]]:
-    """Return the graph of ``function(*inputs)``, which gives one array, and the value of each slot."""
-    recording = Recording()
-    # Searching the growing graph for cycles would take a third of a long trace's time.
-    with collecting_refusals() as refusals, collector_paused():
-        try:
-            result = _run(function, recording, inputs)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise_if_twin_exists(error, holds_traced)
-            if isinstance(error.__cause__, TracingError):  # NumPy's item assignment hides the real cause.
-                raise error.__cause__ from None
-            if _OBJECT_ARRAY.search(str(error)) and not isinstance(error, TracingError):
-                raise TracingError(f"traced values are in an object array ({error}); use np.stack") from error
-            raise
-    if refusals:
-        # Whatever the function did next, it does not do on plain arrays.
-        raise TracingError(f"{refusals[0]} (the function caught this error, and went on)") from refusals[0]
-    return recording.finish([result])
-
-
-def _run(function: Callable[..., Array], recording: Recording, inputs: Sequence[Array]) -> Array:
-    """Return the traced result, and leave any plain array that ``+=`` set to NaN with its true values."""
-    borrowed = recording.borrowed
-    try:
-        result = function(*[recording.new_input(value) for value in inputs])
-        if borrowed.close() and np.isnan(concrete(result)).any():
-            raise TracingError("a plain array was read after += added a traced value; start from zeros_like")
-        return result
-    finally:
-        borrowed.settle_latest()
-        for plain, successor in borrowed.survivors:
-            plain[...] = concrete(successor)
-        borrowed.survivors.clear()
 
 
 def concrete(value: Any) -> Array:
@@ -398,23 +355,3 @@ def is_complex(value: Operand) -> bool:
     if dtype is None:
         return type(value) is complex
     return dtype.kind == "c"
-
-
-def snapshot(array: Array) -> Array:
-    """Return the array itself if nothing can write to it, and otherwise a read-only copy."""
-    if is_read_only(array):
-        return array
-    return read_only(namespace(array).array(array))
-
-
-def _same_values(kept: Array, array: Array) -> bool:
-    """Return whether an array still holds what was kept of it. On the host, NaN is the same as NaN."""
-    if kept is array:
-        return True
-    if kept.dtype != array.dtype or kept.shape != array.shape:
-        return False
-    if type(array) is np.ndarray and array.nbytes <= _SHORT_BYTES:
-        return bool(kept.tobytes() == array.tobytes())
-    if type(array) is np.ndarray and array.dtype == _FLOAT64:
-        return bool((kept.view(np.int64) == array.view(np.int64)).all())
-    return bool(np.array_equal(*side_by_side([kept, array])))

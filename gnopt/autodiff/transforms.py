@@ -13,7 +13,9 @@ from gnopt.autodiff.linear import LinearMap
 from gnopt.autodiff.plans import derivative_of
 from gnopt.autodiff.primitives.structure import cast, in_dtype, name_of, shape_of
 from gnopt.autodiff.scalars import scalar_tape
-from gnopt.autodiff.tracer import Tracer, concrete, dtype_of, is_complex, snapshot, trace
+from gnopt.autodiff.snapshots import snapshot
+from gnopt.autodiff.tracer import Tracer, concrete, dtype_of, is_complex
+from gnopt.autodiff.tracing import trace
 from gnopt.autodiff.type_tests import may_test_types
 from gnopt.autodiff.verification import runs_on_plain_arrays, verify
 from gnopt.backend import Array, batches, namespace, panel_entries, placed, tuned

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gnopt.autodiff.linear import chain_rule, linearize, use_plain_products
-from gnopt.autodiff.tracer import trace
+from gnopt.autodiff.tracing import trace
 from gnopt.backend import Array, namespace, on_device, read_only
 from gnopt.kernels.convolution import convolution_shapes
 from gnopt.kernels.pooled_convolution import PooledConvolution

@@ -8,7 +8,7 @@ from gnopt.autodiff.custom import UserPrimitive
 from gnopt.autodiff.fingerprint import fingerprint
 from gnopt.autodiff.graph import Graph
 from gnopt.autodiff.incidents import collecting_doubts
-from gnopt.autodiff.tracer import trace
+from gnopt.autodiff.tracing import trace
 from gnopt.autodiff.transforms import linearized
 from gnopt.autodiff.verification import verify
 from gnopt.backend import Array, namespace, on_device, read_only

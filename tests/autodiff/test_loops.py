@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from gnopt import autodiff
-from gnopt.autodiff.tracer import trace
+from gnopt.autodiff.tracing import trace
 from gnopt.backend import to_host
 from tests.autodiff.loops import WRITING_LOOPS, complex_step_jacobian
 

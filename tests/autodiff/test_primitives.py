@@ -9,7 +9,7 @@ from hypothesis.extra import numpy as arrays
 from gnopt import autodiff
 from gnopt.autodiff.custom import _BUILT_IN
 from gnopt.autodiff.interface.algebra import COMPOSED_UFUNCS
-from gnopt.autodiff.tracer import trace
+from gnopt.autodiff.tracing import trace
 from tests.autodiff.functions import BINARY, ON_AXES, PRODUCTS, UNARY, joined
 from tests.autodiff.scientific import SCIENTIFIC
 

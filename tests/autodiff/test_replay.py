@@ -10,7 +10,7 @@ import scipy.sparse
 from gnopt.autodiff import jacobian, linear_primitive, primitive
 from gnopt.autodiff.replay import JacobianPlan, TooDense, structure_of
 from gnopt.autodiff.replay.forgetting import LONG_VECTOR, forgetful
-from gnopt.autodiff.tracer import trace
+from gnopt.autodiff.tracing import trace
 from gnopt.autodiff.transforms import as_float
 from gnopt.errors import TracingError
 from tests.autodiff.programs import FOLLOWED, compiled, generate

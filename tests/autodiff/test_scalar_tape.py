@@ -8,7 +8,8 @@ import gnopt
 from gnopt import autodiff
 from gnopt.autodiff.scalars import scalar_tape
 from gnopt.autodiff.scalars.interpreter import Code
-from gnopt.autodiff.tracer import PRIMITIVES, trace
+from gnopt.autodiff.tracer import PRIMITIVES
+from gnopt.autodiff.tracing import trace
 from gnopt.autodiff.transforms import as_float
 from gnopt.errors import TracingError
 from tests.autodiff.loops import WRITING_LOOPS, complex_step_jacobian

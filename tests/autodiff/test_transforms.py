@@ -10,7 +10,7 @@ import scipy.special
 import gnopt
 from gnopt import autodiff
 from gnopt.autodiff import grad, hvp, jacobian, jvp, vjp
-from gnopt.autodiff.tracer import trace
+from gnopt.autodiff.tracing import trace
 from tests.oracles import assert_close, complex_step
 
 

@@ -15,7 +15,8 @@ from gnopt.autodiff.lineage.leaves import Description, Input, describe, value_of
 from gnopt.autodiff.lineage.text import graph_from_text, graph_to_text
 from gnopt.autodiff.linear import linearize
 from gnopt.autodiff.primitives.structure import shape_of
-from gnopt.autodiff.tracer import dtype_of, is_complex, trace
+from gnopt.autodiff.tracer import dtype_of, is_complex
+from gnopt.autodiff.tracing import trace
 from gnopt.autodiff.transforms import as_float
 from gnopt.autodiff.type_tests import may_test_types
 from gnopt.autodiff.verification import verify

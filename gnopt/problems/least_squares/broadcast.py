@@ -17,7 +17,7 @@ from typing import NoReturn
 import numpy as np
 
 from gnopt.autodiff.graph import Graph
-from gnopt.autodiff.tracer import trace
+from gnopt.autodiff.tracing import trace
 from gnopt.backend import Array
 from gnopt.errors import InputError
 from gnopt.problems.least_squares.residual import Residual

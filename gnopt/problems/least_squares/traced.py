@@ -21,7 +21,8 @@ from gnopt.autodiff.primitives.products import dense, matmul
 from gnopt.autodiff.replay import JacobianPlan, Replay, TooDense, structure_of
 from gnopt.autodiff.replay.forgetting import LONG_VECTOR, forgetful
 from gnopt.autodiff.scalars import ScalarTape, scalar_tape
-from gnopt.autodiff.tracer import snapshot, trace
+from gnopt.autodiff.snapshots import snapshot
+from gnopt.autodiff.tracing import trace
 from gnopt.autodiff.transforms import dense_matrix
 from gnopt.backend import Array, Sparse
 from gnopt.errors import TracingError
